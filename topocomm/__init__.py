@@ -1,0 +1,60 @@
+"""A topology-aware communicator for the GPUs of one machine.
+
+The names exported here are the public interface. Every module below this one is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from topocomm.errors import (
+    CollectiveTimeoutError,
+    DeviceError,
+    MismatchError,
+    PeerLostError,
+    TopocommError,
+    TopologyError,
+)
+from topocomm.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from topocomm.communicator.local import Communicator
+    from topocomm.communicator.work import Work
+    from topocomm.planning.plan import Plan
+    from topocomm.planning.planner import plan
+    from topocomm.topology.machine import Topology
+
+__all__ = [
+    "CollectiveTimeoutError",
+    "Communicator",
+    "DeviceError",
+    "MismatchError",
+    "PeerLostError",
+    "Plan",
+    "TopocommError",
+    "Topology",
+    "TopologyError",
+    "Work",
+    "__version__",
+    "plan",
+]
+
+# Loaded on first use, so that reading a topology does not wait for the solver or the engines.
+_HOMES = {
+    "Communicator": "communicator.local",
+    "Plan": "planning.plan",
+    "Topology": "topology.machine",
+    "Work": "communicator.work",
+    "plan": "planning.planner",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'topocomm' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"topocomm.{_HOMES[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from topocomm.cli import main
+
+main()

@@ -1,0 +1,47 @@
+"""Internal: the `topocomm` command. Each command imports what it needs when it runs, so that the others start fast."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from topocomm.cli import bench, plan, topo
+from topocomm.errors import CollectiveTimeoutError, TopocommError
+from topocomm.text import printable
+from topocomm.version import VERSION
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for command in (topo.topo, plan.plan, bench.bench):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"topocomm {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """A topology-aware communicator for the GPUs of one machine."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="topocomm")
+    except TopocommError as error:
+        print("topocomm:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        if isinstance(error, CollectiveTimeoutError):
+            # The GPUs are stuck, and a normal exit would wait for them while freeing their memory.
+            sys.stdout.flush()
+            os._exit(1)
+        sys.exit(2)

@@ -1,0 +1,48 @@
+"""`topocomm bench`: its flags. bench_run.py does the work."""
+
+from typing import Annotated
+
+import typer
+
+from topocomm.cli import options
+
+
+def bench(
+    least: Annotated[str | None, typer.Option("-b", "--minbytes", metavar="SIZE", help="Default: 32M.")] = None,
+    most: Annotated[str | None, typer.Option("-e", "--maxbytes", metavar="SIZE", help="Default: 32M.")] = None,
+    factor: Annotated[int, typer.Option("-f", "--stepfactor", min=2, help="From one size to the next.")] = 2,
+    step: Annotated[str | None, typer.Option("-i", "--stepbytes", metavar="SIZE", help="Add this instead.")] = None,
+    ranks: Annotated[int | None, typer.Option("-g", "--ngpus", min=1, help="Ranks. Default: all GPUs.")] = None,
+    timed: Annotated[int, typer.Option("-n", "--iters", min=1, help="Timed calls.")] = 20,
+    warm_up: Annotated[int, typer.Option("-w", "--warmup_iters", min=0, help="Calls before those.")] = 5,
+    checked: Annotated[int, typer.Option("-c", "--check", min=0, help="Checked calls, each on new data.")] = 1,
+    op: Annotated[str, typer.Option("-o", "--op", metavar="OP", help="sum, avg, min, max, prod or all.")] = "sum",
+    datatype: Annotated[str, typer.Option("-d", "--datatype", metavar="TYPE", help="Such as half, or all.")] = "float",
+    root: Annotated[int, typer.Option("-r", "--root", help="For reduce and broadcast.")] = 0,
+    path: Annotated[str | None, typer.Option("-J", "--output_file", metavar="FILE", help="Save JSON too.")] = None,
+    device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Default: the GPUs, if there are any.")] = None,
+    algorithm: Annotated[str | None, typer.Option(metavar="A,B", help="One or several. Default: auto.")] = None,
+    collective: options.CollectiveFlag = "all_reduce",
+    deterministic: Annotated[bool, typer.Option("--deterministic", help="Add the ranks left to right.")] = False,
+    topology: options.TopologyFlag = None,
+    gpus: options.GpusFlag = None,
+    gpu_model: options.GpuModelFlag = None,
+    as_json: options.JsonFlag = False,
+) -> None:
+    """Time a collective and check its results, with the flags and columns of nccl-tests."""
+    from topocomm.cli import bench_run, bench_setup, output
+    from topocomm.tuning.measure import Rounds
+
+    cases = bench_setup.cases(collective, bench_setup.sizes(least, most, factor, step), datatype, op, root)
+    if path is not None:
+        output.check_writable(path)
+    devices, machine = bench_setup.ranks(device, ranks, topology, gpus, gpu_model)
+    algorithms = [None] if algorithm is None else [name.strip() for name in algorithm.split(",")]
+    rounds = Rounds(timed, warm_up, checked)
+    document = bench_run.run(cases, devices, machine, algorithms, deterministic or None, rounds, table=not as_json)
+    if as_json:
+        output.write(output.as_json(document), None)
+    if path is not None:
+        output.write(output.as_json(document), path)
+    if any(row["wrong"] for row in document["rows"]):
+        raise typer.Exit(1)

@@ -1,0 +1,130 @@
+"""Turns the flags of `topocomm bench` into cases and ranks."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from topocomm import settings
+from topocomm.cli import options
+from topocomm.collectives import Collective
+from topocomm.communicator.devices import Device, seat
+from topocomm.errors import ArgumentError, ArgumentTypeError, DeviceError, TopologyError
+from topocomm.planning.planner import check_choice
+from topocomm.runtime import arithmetic
+from topocomm.runtime.cuda import api
+from topocomm.text import counted, format_size, listing, parse_size
+from topocomm.topology.layout import MAX_GPUS
+from topocomm.topology.machine import Topology
+from topocomm.tuning.measure import Case
+
+HOST_PRESET = "dgx1-v100"
+_DEFAULT_BYTES = 32 << 20
+_MAX_SIZES = 10_000
+_NCCL_NAMES = {"half": "float16", "float": "float32", "double": "float64"}
+_DTYPES = {dtype.name: dtype for dtype in arithmetic.SCALARS}
+
+
+def type_name(dtype: arithmetic.DType) -> str:
+    return next((short for short, name in _NCCL_NAMES.items() if name == dtype.name), dtype.name)
+
+
+def sizes(least: str | None, most: str | None, factor: int, step: str | None) -> list[int]:
+    low, high = (None if text is None else parse_size(text) for text in (least, most))
+    high = max(_DEFAULT_BYTES, low or 0) if high is None else high
+    low = min(_DEFAULT_BYTES, high) if low is None else low
+    if low > high:
+        raise ArgumentError(f"-b is {format_size(low)}, which is more than -e, {format_size(high)}.")
+    if step is not None:
+        if (increment := parse_size(step)) == 0 or (high - low) // increment > _MAX_SIZES:
+            raise ArgumentError(f"-i {step} makes more than {_MAX_SIZES} sizes. Take larger steps, or use -f.")
+        return list(range(low, high + 1, increment))
+    found = [low]
+    while (following := max(1, found[-1] * factor)) <= high:
+        found.append(following)
+    return found
+
+
+def cases(collective: str, nbytes: Sequence[int], datatype: str, op: str, root: int) -> list[Case]:
+    """`all` skips the combinations that do not exist; naming one is an error."""
+    check_choice("collective", collective, tuple(Collective))
+    check_choice("type", datatype, (*_NCCL_NAMES, *_DTYPES, "all"))
+    check_choice("op", op, (*arithmetic.OPS, "all"))
+    kind, found = Collective(collective), []
+    ops = ["sum"] if not kind.reduces else arithmetic.OPS if op == "all" else [op]
+    for dtype in _DTYPES.values() if datatype == "all" else [_DTYPES[_NCCL_NAMES.get(datatype, datatype)]]:
+        for each in ops:
+            try:
+                arithmetic.choose(np.dtype(dtype), each, deterministic=False)
+            except ArgumentTypeError:
+                if "all" in (datatype, op):
+                    continue
+                raise
+            found += [Case(kind, each, root, dtype, size // dtype.itemsize) for size in nbytes]
+    return found
+
+
+def ranks(
+    device: str | None, count: int | None, source: str | None, gpus: str | None, gpu_model: str | None
+) -> tuple[list[Device], Topology | None]:
+    if device is None:
+        device = "cuda" if _has_gpus() else "cpu"
+        if device == "cpu":
+            print("topocomm: no GPU was found, so this runs on host memory.", file=sys.stderr)
+    check_choice("device", device, ("cpu", "cuda"))
+    if count is not None and count > MAX_GPUS:
+        raise ArgumentError(f"-g is {count}. A communicator has at most {MAX_GPUS} ranks.")
+    source = settings.topology() if source is None else source
+    if device == "cuda":
+        return _on_gpus(count, source, gpus, gpu_model)
+    if source is None and gpus is None and count is not None:
+        return ["cpu"] * count, None
+    machine = options.load_topology(HOST_PRESET if source is None else source, gpus, gpu_model)
+    machine = machine.select(_first(machine.gpus, count))
+    return ["cpu"] * len(machine.gpus), machine
+
+
+def check_host_memory(nbytes: int, host_arrays: int) -> None:
+    """Better a refusal than the kernel's out-of-memory killer."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if nbytes * host_arrays > memory:
+        raise ArgumentError(
+            f"{host_arrays} arrays of {format_size(nbytes)} do not fit in {format_size(memory)} of memory. Lower -e."
+        )
+
+
+def _has_gpus() -> bool:
+    """If NVML sees GPUs that CuPy cannot reach, the user should hear why, and not get the host's figures."""
+    try:
+        return api.device_count() > 0
+    except DeviceError:
+        if settings.hides_gpus():
+            return False
+    try:
+        Topology.load()
+    except TopologyError:
+        return False
+    return True
+
+
+def _on_gpus(
+    count: int | None, source: str | None, gpus: str | None, gpu_model: str | None
+) -> tuple[list[Device], Topology | None]:
+    ordinals = list(range(api.device_count()))
+    if gpus is not None:
+        ordinal_of = dict(zip(seat(ordinals, None).gpus, ordinals, strict=True))
+        wanted = options.parse_gpus(gpus)
+        if missing := [gpu for gpu in wanted if gpu not in ordinal_of]:
+            raise TopologyError(f"CUDA does not see GPU {missing[0]}. It sees nvidia-smi's {listing(ordinal_of)}.")
+        ordinals = [ordinal_of[gpu] for gpu in wanted]
+    machine = None if source is None and gpu_model is None else options.load_topology(source, None, gpu_model)
+    return list(_first(ordinals, count)), machine
+
+
+def _first(gpus: Sequence[int], count: int | None) -> Sequence[int]:
+    if count is not None and count > len(gpus):
+        raise ArgumentError(
+            f"-g is {count}, but there {'is' if len(gpus) == 1 else 'are'} {counted(len(gpus), 'GPU')}."
+        )
+    return gpus[:count]

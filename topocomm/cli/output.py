@@ -1,0 +1,69 @@
+"""Writes results to the terminal or to a file."""
+
+import io
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from topocomm.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_SIMPLE_LIST = re.compile(r"\[\n\s+((?:[^\[\]{}\n]+\n\s+)*?[^\[\]{}\n]+)\n\s*\]")
+_UNWRAPPED_WIDTH = 1000
+
+
+def as_json(document: dict[str, Any]) -> str:
+    """Indented, but with each list of plain values on one line, so that a matrix looks like one."""
+    text = json.dumps(document, indent=2, allow_nan=False)
+    return _SIMPLE_LIST.sub(lambda match: "[" + re.sub(r"\n\s+", " ", match[1]) + "]", text) + "\n"
+
+
+def show(parts: "Iterable[RenderableType]", path: str | None = None) -> None:
+    """Prints without wrapping, since a wrapped matrix is unreadable. Strings are never taken for markup."""
+    from rich.console import Console
+
+    buffer = io.StringIO()
+    console = Console(
+        file=buffer if path else sys.stdout, width=_UNWRAPPED_WIDTH, markup=False, emoji=False, highlight=False
+    )
+    with console.capture() as captured:
+        for part in parts:
+            console.print(part)
+    write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()), path)
+
+
+def write(text: str, path: str | None) -> None:
+    """A file appears whole or not at all."""
+    if path is None or path == "-":
+        encoding = sys.stdout.encoding or "utf-8"
+        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        return
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            Path(path).write_text(text, encoding="utf-8")  # A pipe or a device cannot be replaced.
+            return
+        target = Path(path).resolve()
+        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            draft.write_text(text, encoding="utf-8")
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"Cannot write {path!r}: {error.strerror}.") from None
+
+
+def check_writable(path: str) -> None:
+    """Lets a long run fail at its start."""
+    if path != "-" and (
+        os.path.isdir(path) or not os.access(path if os.path.exists(path) else Path(path).parent, os.W_OK)
+    ):
+        raise ArgumentError(f"Cannot write {path!r}: it is a folder, or its folder is missing or read-only.")

@@ -1,0 +1,1 @@
+"""Internal: the collectives. Import `Communicator` from `topocomm`."""

@@ -1,0 +1,1 @@
+"""Internal: searches for the trees that a collective runs on. Pure and deterministic."""

@@ -1,0 +1,66 @@
+"""The types and ops, and the arithmetic that every engine uses for each combination."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from topocomm.errors import ArgumentError, ArgumentTypeError
+from topocomm.schedule.program import Reduce
+from topocomm.text import listing
+
+DType = np.dtype[Any]
+
+OPS = ("sum", "avg", "min", "max", "prod")
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+SCALARS: dict[DType, str] = {
+    np.dtype(np.bool_): "bool",
+    **{np.dtype(f"{kind}{size}"): f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
+    np.dtype(np.float16): "f16",
+    BFLOAT16: "bf16",
+    np.dtype(np.float32): "f32",
+    np.dtype(np.float64): "f64",
+    np.dtype(np.complex64): "c64",
+    np.dtype(np.complex128): "c128",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Arithmetic:
+    """Names a loop that both engines have: `combine` on values of type `scalar`."""
+
+    scalar: str
+    combine: str
+    divides: bool = False
+
+    def weights(self, step: Reduce) -> list[float]:
+        """A `mean` passes partial means up the tree, as a sum could overflow and dividing first could underflow."""
+        return [terms / sum(step.terms) for terms in step.terms]
+
+    def divisor(self, step: Reduce, ranks: int) -> int:
+        return ranks if self.divides and sum(step.terms) == ranks else 1
+
+
+COPYING = Arithmetic("u8", "sum")
+
+
+def choose(dtype: DType, op: str, deterministic: bool) -> Arithmetic:
+    if op not in OPS:
+        raise ArgumentError(f"op is {op!r}. Choose {listing(OPS, 'or')}.")
+    scalar = SCALARS[dtype]
+    if op == "avg" and dtype.kind in "biu":
+        raise ArgumentTypeError(f"The average of {dtype} values is not a {dtype}. Use op='sum', or convert to floats.")
+    if scalar == "bool":
+        return Arithmetic("u8", "max" if op in ("sum", "max") else "min")
+    if dtype.kind == "i" and op in ("sum", "prod"):
+        return Arithmetic(f"u{scalar[1:]}", op)
+    if dtype.kind == "c" and op in ("min", "max"):
+        raise ArgumentTypeError(f"{dtype} values have no order, so no {op}. Use sum, avg or prod.")
+    if dtype.kind == "c" and op != "prod":
+        scalar = f"f{4 * dtype.itemsize}"
+    if op != "avg":
+        return Arithmetic(scalar, op)
+    if dtype.itemsize == 2:
+        return Arithmetic(scalar, "exact_mean", divides=True) if deterministic else Arithmetic(scalar, "mean")
+    return Arithmetic(scalar, "sum", divides=True)

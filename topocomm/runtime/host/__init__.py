@@ -1,0 +1,1 @@
+"""Internal: the engine for arrays in host memory."""

@@ -1,0 +1,101 @@
+"""The memory that arrays occupy: how an engine walks it, and whether two arrays share any."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from topocomm.errors import ArgumentError
+from topocomm.runtime.arrays import View
+
+MAX_AXES = 32
+# Deciding overlap exactly is NP-complete. Views made by slicing need only a few steps.
+_MAX_OVERLAP_WORK = 100_000
+
+# An address and (extent, stride, extent, stride, ...), which is empty if the elements are adjacent and in order.
+Region = tuple[int, tuple[int, ...]]
+UNWANTED: Region = (0, ())
+
+
+def regions_of(views: Sequence[View | None]) -> list[Region]:
+    """Regions that visit the elements of equally shaped arrays in the same order: that of the first one's memory.
+
+    Steps are elementwise, so any common order is right. This one makes transposed arrays as fast as plain ones.
+    """
+    if all(view is None or view.dense for view in views):
+        return [UNWANTED if view is None else (view.address, ()) for view in views]
+    leader = next(view for view in views if view is not None)
+    order = sorted(range(len(leader.shape)), key=lambda axis: -abs(leader.strides[axis]))
+    return [UNWANTED if view is None else (view.address, _merged_axes(view, order)) for view in views]
+
+
+def _merged_axes(view: View, order: Sequence[int]) -> tuple[int, ...]:
+    axes: list[tuple[int, int]] = []
+    for extent, stride in ((view.shape[axis], view.strides[axis]) for axis in order if view.shape[axis] != 1):
+        if axes and axes[-1][1] == extent * stride:
+            extent *= axes.pop()[0]
+        axes.append((extent, stride))
+    if len(axes) == 1 and axes[0][1] == view.dtype.itemsize:
+        return ()
+    if len(axes) > MAX_AXES:
+        raise ArgumentError(f"An array has {len(axes)} axes that cannot be merged. Copy it: the most is {MAX_AXES}.")
+    return tuple(number for axis in axes for number in axis)
+
+
+def extent(view: View, size: int) -> tuple[int, int]:
+    """The first byte that a non-empty array touches, and the one after its last."""
+    if view.dense:
+        return view.address, view.address + size * view.dtype.itemsize
+    reaches = [(length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True)]
+    low = view.address + sum(reach for reach in reaches if reach < 0)
+    return low, low + sum(map(abs, reaches)) + view.dtype.itemsize
+
+
+def same_elements(one: View, other: View) -> bool:
+    return one.address == other.address and all(
+        length == 1 or ours == theirs
+        for length, ours, theirs in zip(one.shape, one.strides, other.strides, strict=True)
+    )
+
+
+def share_memory(one: View, other: View) -> bool:
+    """Exact, so that `x[:, 0]` and `x[:, 1]` do not."""
+    return _share(_stand_in(one), _stand_in(other))
+
+
+def overlaps_itself(view: View) -> bool:
+    """Two elements that coincide differ first along some axis; shift them so that one is at that axis's start."""
+    array = _stand_in(view)
+    while array.ndim:
+        if _share(array[:1], array[1:]):
+            return True
+        array = array[0, ...]
+    return False
+
+
+def _stand_in(view: View) -> np.ndarray[Any, Any]:
+    """A NumPy array at the same addresses. It is never read, so they may be a GPU's."""
+    interface = {
+        "version": 3,
+        "data": (view.address, True),
+        "typestr": f"V{view.dtype.itemsize}",
+        "shape": view.shape,
+        "strides": view.strides,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _share(one: np.ndarray[Any, Any], other: np.ndarray[Any, Any]) -> bool:
+    try:
+        return bool(np.shares_memory(one, other, max_work=_MAX_OVERLAP_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def is_aligned(view: View) -> bool:
+    itemsize = view.dtype.itemsize
+    return view.address % itemsize == 0 and (
+        view.dense
+        or all(length == 1 or stride % itemsize == 0 for length, stride in zip(view.shape, view.strides, strict=True))
+    )

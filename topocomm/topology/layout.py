@@ -1,0 +1,112 @@
+"""The parts of a machine and the connections between them, as plain values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+MAX_GPUS = 64
+NVSWITCH = "nvswitch"
+
+Pair = tuple[int, int]
+
+
+class Origin(StrEnum):
+    """Where a figure comes from: a timing, a specification of what the source names, or a guess."""
+
+    MEASURED = "measured"
+    NOMINAL = "nominal"
+    ASSUMED = "assumed"
+
+
+class NodeKind(StrEnum):
+    NVSWITCH = "nvswitch"
+    PCIE_SWITCH = "pcie_switch"
+    HOST_BRIDGE = "host_bridge"
+    NUMA_NODE = "numa_node"
+    SOCKET = "socket"
+    MEMORY = "memory"
+
+
+class Medium(StrEnum):
+    NVLINK = "nvlink"
+    C2C = "c2c"
+    PCIE = "pcie"
+    ON_CHIP = "on_chip"
+    SOCKET = "socket"
+    MEMORY = "memory"
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    id: int
+    name: str | None = None
+    model: str | None = None
+    bus_id: str | None = None
+    uuid: str | None = None
+    cpus: str | None = None
+
+    @property
+    def node(self) -> str:
+        return gpu_node(self.id)
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """Anything in the graph but a GPU."""
+
+    name: str
+    kind: NodeKind
+    bus_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Connection:
+    """A physical connection. In the PCIe tree, and up to the socket, `ends` is (below, above).
+
+    NVLink has `lanes` of `lane_gb_per_s`, and PCIe has `lanes` of a `generation`. `gb_per_s` is the rate of the other
+    media, and overrides those two. Rates are for one direction. A reader leaves None where its source is silent.
+    """
+
+    ends: tuple[str, str]
+    medium: Medium
+    lanes: int | None = None
+    generation: int | None = None
+    lane_gb_per_s: float | None = None
+    gb_per_s: float | None = None
+    origin: Origin = Origin.NOMINAL
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """One direction of a connection. Every transfer that crosses it shares its bandwidth."""
+
+    source: str
+    target: str
+    medium: Medium
+    bytes_per_second: float
+    latency_seconds: float
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    gpus: tuple[Gpu, ...]
+    nodes: tuple[Node, ...]
+    connections: tuple[Connection, ...]
+    # Keyed by (lower id, higher id). Pairs that the source says nothing about are absent.
+    peer_access: Mapping[Pair, bool] = field(default_factory=dict)
+    # PCIe labels that the source states and that the tree does not reproduce.
+    labels: Mapping[Pair, str] = field(default_factory=dict)
+    # What was guessed, by subject.
+    assumptions: Mapping[str, str] = field(default_factory=dict)
+    # What was wrong with the source, or left out of it.
+    warnings: tuple[str, ...] = ()
+
+
+def gpu_node(gpu: int) -> str:
+    return f"gpu{gpu}"
+
+
+def pair(first: int, second: int) -> Pair:
+    return (first, second) if first < second else (second, first)

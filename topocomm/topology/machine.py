@@ -1,0 +1,112 @@
+"""`Topology`: the public view of a machine."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from topocomm import settings
+from topocomm.errors import TopologyError
+from topocomm.text import counted, listing
+from topocomm.topology import document, sources
+from topocomm.topology.assumptions import Hints, complete
+from topocomm.topology.graph import Graph
+from topocomm.topology.layout import Layout, Medium
+
+
+class Topology:
+    """The GPUs of one machine and the links between them. Immutable; obtain one from `load`."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    @classmethod
+    def load(
+        cls,
+        source: sources.Source | None = None,
+        *,
+        gpu_model: str | None = None,
+        nvlink_speed: float | None = None,
+        pcie_generation: int | None = None,
+        fabric: str | None = None,
+        peer_access: str | None = None,
+    ) -> "Topology":
+        """This machine, through NVML; or a preset, the path of a saved file, or `-` for standard input.
+
+        The keywords override the source, and replace what would be assumed: `nvlink_speed` is the GB/s of one lane in
+        one direction, `fabric` is `switch` or `mesh`, and `peer_access` is `all`, `socket`, `nvlink` or `none`.
+        """
+        if source is None and settings.peer_access_disabled():
+            peer_access = "none"
+        hints = Hints(gpu_model, nvlink_speed, pcie_generation, fabric, peer_access)
+        return cls(complete(sources.read(source), hints))
+
+    @property
+    def name(self) -> str:
+        return self._layout.name
+
+    @property
+    def gpus(self) -> tuple[int, ...]:
+        """The GPUs' ids, which are nvidia-smi's indices."""
+        return tuple(gpu.id for gpu in self._layout.gpus)
+
+    def select(self, gpus: Iterable[int]) -> "Topology":
+        """The machine as a job on these GPUs sees it, in this order. The GPUs keep their ids."""
+        by_id = {gpu.id: gpu for gpu in self._layout.gpus}
+        try:
+            chosen = [operator.index(gpu) for gpu in gpus]
+        except TypeError:
+            raise TopologyError(f"Select GPUs with a list of ids, such as [0, 1], not {gpus!r}.") from None
+        if not chosen:
+            raise TopologyError("Select at least one GPU.")
+        for gpu in chosen:
+            if gpu not in by_id:
+                raise TopologyError(f"{self.name} has no GPU {gpu}. Its GPUs are {listing(by_id)}.")
+            if chosen.count(gpu) > 1:
+                raise TopologyError(f"GPU {gpu} is selected twice. Name each GPU once.")
+
+        layout = self._layout
+        kept = {node for gpu in chosen for node in self._graph.ancestors(by_id[gpu].node)}
+        kept |= {each.ends[0] for each in layout.connections if each.medium is Medium.MEMORY and each.ends[1] in kept}
+        kept |= {
+            each.ends[1]
+            for each in layout.connections
+            if each.medium is Medium.NVLINK and each.ends[0] in kept and each.ends[1] in self._graph.kinds
+        }
+        return Topology(
+            replace(
+                layout,
+                gpus=tuple(by_id[gpu] for gpu in chosen),
+                nodes=tuple(node for node in layout.nodes if node.name in kept),
+                connections=tuple(each for each in layout.connections if kept.issuperset(each.ends)),
+                peer_access={two: value for two, value in layout.peer_access.items() if set(two) <= set(chosen)},
+                labels={two: label for two, label in layout.labels.items() if set(two) <= set(chosen)},
+            )
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON of `topocomm topo`."""
+        return document.write(self._layout)
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return Graph(self._layout)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Topology) and self._layout == other._layout
+
+    def __hash__(self) -> int:
+        return hash((self._layout.gpus, self._layout.connections))
+
+    def __repr__(self) -> str:
+        return f"<Topology {self.name!r}: {counted(len(self.gpus), 'GPU')}>"
+
+
+def layout_of(topology: Topology) -> Layout:
+    """For the rest of the package. These are functions so that they stay out of the public interface."""
+    return topology._layout
+
+
+def graph_of(topology: Topology) -> Graph:
+    return topology._graph

@@ -1,0 +1,97 @@
+"""Well-known machines, by name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import combinations
+
+from topocomm.topology.assumptions import Hints, complete
+from topocomm.topology.builder import LayoutBuilder
+from topocomm.topology.hardware import GPU_MODELS, PCIE_FULL_WIDTH
+from topocomm.topology.layout import Gpu, Layout, Pair
+
+# A GPU's id, or the things below one PCIe switch.
+Branch = int | tuple["Branch", ...]
+
+
+@dataclass(frozen=True)
+class Preset:
+    description: str
+    model: str
+    # For each socket, its host bridges; for each host bridge, the branches below it.
+    sockets: list[list[list[Branch]]]
+    peer_access: str
+    nvlinks: Mapping[Pair, int] = field(default_factory=dict)
+    switch_lanes: int = 0
+    cpu_lanes: int = 0
+    c2c: bool = False
+    slot_lanes: int = PCIE_FULL_WIDTH
+
+    def layout(self, name: str) -> Layout:
+        builder = LayoutBuilder(name)
+        generation = GPU_MODELS[self.model].pcie_generation
+
+        def hang(branch: Branch, above: str) -> None:
+            if isinstance(branch, tuple):
+                switch = builder.pcie_switch(above, generation, PCIE_FULL_WIDTH)
+                for below in branch:
+                    hang(below, switch)
+                return
+            builder.gpu(Gpu(branch, model=self.model), above, generation, self.slot_lanes)
+            if self.switch_lanes:
+                builder.nvswitch_port(branch, self.switch_lanes)
+            if self.cpu_lanes:
+                builder.cpu_nvlink(branch, self.cpu_lanes)
+            if self.c2c:
+                builder.cpu_c2c(branch)
+
+        for socket, bridges in enumerate(self.sockets):
+            for branches in bridges:
+                bridge = builder.host_bridge(builder.numa_node(socket, socket))
+                for branch in branches:
+                    hang(branch, bridge)
+        for (first, second), lanes in self.nvlinks.items():
+            builder.nvlink(first, second, lanes)
+        return complete(builder.build(), Hints(peer_access=self.peer_access))
+
+
+def _mesh(lanes: int) -> dict[Pair, int]:
+    return dict.fromkeys(combinations(range(4), 2), lanes)
+
+
+# The hybrid cube-mesh: two fully linked quads, and a link from each GPU to its twin in the other.
+_CUBE_MESH = {
+    **dict.fromkeys([*combinations(range(4), 2), *combinations(range(4, 8), 2)], 1),
+    **{(gpu, gpu + 4): 1 for gpu in range(4)},
+}
+_DOUBLED_ON_V100 = dict.fromkeys([(0, 3), (1, 2), (2, 3), (4, 7), (5, 6), (6, 7), (0, 4), (1, 5)], 2)
+
+_SWITCHED_PAIRS: list[list[list[Branch]]] = [[[(0, 1), (2, 3)]], [[(4, 5), (6, 7)]]]
+_OWN_BRIDGES: list[list[list[Branch]]] = [[[0], [1], [2], [3]], [[4], [5], [6], [7]]]
+_TWO_AND_TWO: list[list[list[Branch]]] = [[[0], [1]], [[2], [3]]]
+
+PRESETS = {
+    "dgx1-p100": Preset("DGX-1 with 8 P100", "p100", _SWITCHED_PAIRS, "nvlink", _CUBE_MESH),
+    "dgx1-v100": Preset("DGX-1 with 8 V100", "v100", _SWITCHED_PAIRS, "nvlink", _CUBE_MESH | _DOUBLED_ON_V100),
+    "dgx2": Preset(
+        "DGX-2: 16 V100 on NVSwitch",
+        "v100",
+        [[[((0, 1), (2, 3))], [((4, 5), (6, 7))]], [[((8, 9), (10, 11))], [((12, 13), (14, 15))]]],
+        "all",
+        switch_lanes=6,
+    ),
+    "hgx-a100": Preset(
+        "HGX or DGX A100: 8 GPUs on NVSwitch",
+        "a100",
+        [[[(0, 1)], [(2, 3)]], [[(4, 5)], [(6, 7)]]],
+        "all",
+        switch_lanes=12,
+    ),
+    "hgx-h100": Preset("HGX or DGX H100: 8 GPUs on NVSwitch", "h100", _OWN_BRIDGES, "all", switch_lanes=18),
+    "bridged-pairs": Preset(
+        "4 RTX A6000 in two NVLink pairs", "a6000", [[[0], [1], [2], [3]]], "all", {(0, 1): 4, (2, 3): 4}
+    ),
+    "pcie-no-p2p": Preset("4 RTX 4090 without peer access", "rtx4090", [[[0], [1], [2], [3]]], "none"),
+    "pcie-10": Preset(
+        "10 L40 below two PCIe switches, with peer access", "l40", [[[(0, 1, 2, 3, 4)], [(5, 6, 7, 8, 9)]]], "all"
+    ),
+}

@@ -1,0 +1,227 @@
+"""Reads this machine through NVML. Any query may be unsupported or fail; what it would have said is then assumed."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import pynvml
+
+from topocomm.errors import TopologyError
+from topocomm.text import counted, ranges
+from topocomm.topology import hardware
+from topocomm.topology.ancestry import Distance, Evidence, grow_tree
+from topocomm.topology.builder import LayoutBuilder, bus_id, check_gpu_count
+from topocomm.topology.layout import Gpu, Layout, Pair
+
+_REMEDY = "Pass --topology (topology= in Python) with a preset, such as dgx1-v100, or a saved `nvidia-smi topo -m`."
+
+# From nvml.h. Older releases of pynvml lack some of the names, and its name for P2P reads is a tuple.
+_MAX_LANES = 36
+_FIELD_COMMON_SPEED, _FIELD_LANE_SPEED, _FIELD_LANE_STATE = 90, 164, 165
+_FIELD_C2C_COUNT, _FIELD_C2C_STATUS, _FIELD_C2C_SPEED = 170, 171, 172
+_P2P_READ, _P2P_WRITE, _P2P_OK, _P2P_UNKNOWN = 0, 1, 0, 6
+_REMOTE_GPU, _REMOTE_CPU, _REMOTE_SWITCH = 0, 1, 2
+_FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal")
+_DISTANCES = {
+    0: Distance.PIX,
+    10: Distance.PIX,
+    20: Distance.PXB,
+    30: Distance.PHB,
+    40: Distance.NODE,
+    50: Distance.SYS,
+}
+_MASK_WORDS = 64
+
+
+@dataclass(frozen=True)
+class _Device:
+    handle: Any
+    gpu: Gpu
+
+
+def read() -> Layout:
+    builder = LayoutBuilder("this machine")
+    with _library():
+        devices, unreachable = _devices(builder)
+        _add_pcie(builder, devices)
+        _add_nvlinks(builder, devices, unreachable)
+        for one, other in combinations(devices, 2):
+            if (verdict := _peer_access(one, other)) is not None:
+                builder.peer_access[one.gpu.id, other.gpu.id] = verdict
+    return builder.build()
+
+
+@contextmanager
+def _library() -> Iterator[None]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        raise TopologyError(f"NVML cannot start ({error}). Install the NVIDIA driver. Or: {_REMEDY}") from None
+    try:
+        yield
+    finally:
+        _ask("nvmlShutdown")
+
+
+def _ask(function: str, *arguments: object) -> Any:
+    """NVML's answer, or None if this driver, this GPU or this release of pynvml has none."""
+    try:
+        return getattr(pynvml, function)(*arguments) if hasattr(pynvml, function) else None
+    except (pynvml.NVMLError, UnicodeDecodeError):  # WSL has returned names that are not text.
+        return None
+
+
+def _field(device: _Device, field: int, scope: int = 0) -> float | None:
+    values = _ask("nvmlDeviceGetFieldValues", device.handle, [(field, scope)])
+    if values is None or values[0].nvmlReturn != pynvml.NVML_SUCCESS or values[0].valueType >= len(_FIELD_MEMBERS):
+        return None
+    return float(getattr(values[0].value, _FIELD_MEMBERS[values[0].valueType]))
+
+
+def _address(pci_info: Any) -> str | None:
+    text = pci_info.busId if pci_info is not None else ""
+    return bus_id(text.decode(errors="replace") if isinstance(text, bytes) else text)
+
+
+def _bits(mask: Any) -> list[int]:
+    return [64 * word + bit for word, value in enumerate(mask or ()) if value for bit in range(64) if value >> bit & 1]
+
+
+def _devices(builder: LayoutBuilder) -> tuple[list[_Device], int]:
+    """The GPUs that answer, and how many do not."""
+    try:
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        raise TopologyError(f"NVML cannot count the GPUs ({error}). {_REMEDY}") from None
+    check_gpu_count(count)
+    devices = []
+    for index in range(count):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            _raise_if_lost(handle)
+        except pynvml.NVMLError as error:
+            builder.warnings.append(f"GPU {index} is left out: NVML says '{error}'.")
+            continue
+        gpu = Gpu(
+            index,
+            name=_ask("nvmlDeviceGetName", handle),
+            bus_id=_address(_ask("nvmlDeviceGetPciInfo", handle)),
+            uuid=_ask("nvmlDeviceGetUUID", handle),
+            cpus=ranges(_bits(_ask("nvmlDeviceGetCpuAffinity", handle, _MASK_WORDS))) or None,
+        )
+        devices.append(_Device(handle, gpu))
+    if not devices:
+        raise TopologyError(" ".join(["NVML finds no usable GPU.", *builder.warnings, _REMEDY]))
+    return devices, count - len(devices)
+
+
+def _raise_if_lost(handle: Any) -> None:
+    """A GPU that has fallen off the bus may still hand out a handle."""
+    try:
+        pynvml.nvmlDeviceGetPciInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+            raise
+
+
+def _add_pcie(builder: LayoutBuilder, devices: list[_Device]) -> None:
+    stated: dict[Pair, Distance] = {}
+    for one, other in combinations(devices, 2):
+        level = _ask("nvmlDeviceGetTopologyCommonAncestor", one.handle, other.handle)
+        if level in _DISTANCES:
+            stated[one.gpu.id, other.gpu.id] = _DISTANCES[level]
+        else:
+            builder.assumptions["pcie_tree"] = "GPUs share no PCIe switch, where NVML does not say."
+    nearby = {each.gpu.id: _bits(_ask("nvmlDeviceGetMemoryAffinity", each.handle, _MASK_WORDS, 0)) for each in devices}
+    evidence = Evidence(
+        [each.gpu.id for each in devices],
+        stated,
+        numa_nodes={gpu: nodes[0] for gpu, nodes in nearby.items() if len(nodes) == 1},
+        cpus={each.gpu.id: each.gpu.cpus for each in devices if each.gpu.cpus},
+    )
+    above = grow_tree(builder, evidence)
+    for each in devices:
+        # The current generation drops at idle, so take the most that the slot allows. A narrow slot shows only in
+        # the current width.
+        generation = _ask("nvmlDeviceGetMaxPcieLinkGeneration", each.handle)
+        width = _ask("nvmlDeviceGetCurrPcieLinkWidth", each.handle) or _ask(
+            "nvmlDeviceGetMaxPcieLinkWidth", each.handle
+        )
+        known = generation if generation in hardware.PCIE_GIGATRANSFERS else None
+        builder.gpu(each.gpu, above[each.gpu.id], known, width or None)
+
+
+def _active_lanes(device: _Device) -> list[int]:
+    """An absent lane may be inactive, unsupported or an invalid argument, and live ones may follow it."""
+
+    def active(lane: int) -> bool:
+        state = _ask("nvmlDeviceGetNvLinkState", device.handle, lane)
+        return (_field(device, _FIELD_LANE_STATE, lane) if state is None else state) == 1
+
+    return [lane for lane in range(_MAX_LANES) if active(lane)]
+
+
+def _lane_speed(device: _Device, lane: int) -> float | None:
+    megabytes = _field(device, _FIELD_LANE_SPEED, lane) or _field(device, _FIELD_COMMON_SPEED)
+    if megabytes:
+        return megabytes / 1000
+    return hardware.NVLINK_LANE_GB_PER_S.get(_ask("nvmlDeviceGetNvLinkVersion", device.handle, lane))
+
+
+def _add_nvlinks(builder: LayoutBuilder, devices: list[_Device], unreachable: int) -> None:
+    """Edges come from each lane's remote end. That a lane is up says nothing about who it reaches."""
+    by_address = {each.gpu.bus_id: each.gpu.id for each in devices if each.gpu.bus_id}
+    ends: dict[int, Counter[int | str]] = {}
+    speeds: dict[int, float | None] = {}
+    for device in devices:
+        lanes = _active_lanes(device)
+        ends[device.gpu.id] = Counter(_remote_end(device, lane, by_address) for lane in lanes)
+        speeds[device.gpu.id] = min(filter(None, (_lane_speed(device, lane) for lane in lanes)), default=None)
+        _add_c2c(builder, device)
+
+    for first, second in combinations(ends, 2):
+        # A lane works only if it is up at both ends.
+        if count := min(ends[first][second], ends[second][first]):
+            builder.nvlink(first, second, count, min(filter(None, (speeds[first], speeds[second])), default=None))
+    # Unknown ends are a switch only if no lane reaches a GPU. Otherwise they lead to GPUs that are hidden from us.
+    direct = any(isinstance(end, int) for counts in ends.values() for end in counts)
+    for gpu, counts in ends.items():
+        if counts["unknown"] and not direct and not unreachable:
+            builder.assumptions["nvlink_ends"] = "NVLink lanes whose far end NVML does not name lead to an NVSwitch."
+            counts["switch"] += counts.pop("unknown")
+        if counts["switch"]:
+            builder.nvswitch_port(gpu, counts["switch"], speeds[gpu])
+        if counts["cpu"]:
+            builder.cpu_nvlink(gpu, counts["cpu"], speeds[gpu])
+        if unused := counts["hidden"] + counts["unknown"]:
+            builder.warnings.append(f"GPU {gpu} has {counted(unused, 'NVLink lane')} to devices that are not visible.")
+
+
+def _remote_end(device: _Device, lane: int, by_address: dict[str, int]) -> int | str:
+    """The GPU at the far end of a lane, or what kind of thing is there."""
+    address = _address(_ask("nvmlDeviceGetNvLinkRemotePciInfo", device.handle, lane))
+    kind = _ask("nvmlDeviceGetNvLinkRemoteDeviceType", device.handle, lane)
+    if address in by_address and address != device.gpu.bus_id:
+        return by_address[address]
+    return {_REMOTE_GPU: "hidden", _REMOTE_CPU: "cpu", _REMOTE_SWITCH: "switch"}.get(kind, "unknown")
+
+
+def _add_c2c(builder: LayoutBuilder, device: _Device) -> None:
+    links = range(min(int(_field(device, _FIELD_C2C_COUNT) or 0), _MAX_LANES))
+    if active := [link for link in links if _field(device, _FIELD_C2C_STATUS, link)]:
+        megabytes = sum(_field(device, _FIELD_C2C_SPEED, link) or 0 for link in active)
+        builder.cpu_c2c(device.gpu.id, megabytes / 1000 or None)
+
+
+def _peer_access(one: _Device, other: _Device) -> bool | None:
+    statuses = {
+        _ask("nvmlDeviceGetP2PStatus", source.handle, target.handle, capability)
+        for source, target in ((one, other), (other, one))
+        for capability in (_P2P_READ, _P2P_WRITE)
+    }
+    if statuses - {_P2P_OK, _P2P_UNKNOWN, None}:
+        return False
+    return True if statuses == {_P2P_OK} else None

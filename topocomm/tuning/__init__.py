@@ -1,0 +1,1 @@
+"""Internal: measures collectives, and checks what they return."""

@@ -1,0 +1,72 @@
+"""Data whose right result is known whatever the order of reduction, and differs by rank and by position."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from topocomm.collectives import Collective
+from topocomm.runtime.arithmetic import DType
+
+Array = np.ndarray[Any, Any]
+
+# The data repeats with this period. It is prime, so no chunk that lands in the wrong place can look right.
+_PERIOD = 65521
+_UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "avg": np.add, "min": np.minimum, "max": np.maximum, "prod": np.multiply}
+# A 16-bit average rounds once at each hop of a tree.
+_MEAN_TOLERANCE_ULPS = 6
+
+
+@dataclass(frozen=True)
+class Sample:
+    count: int
+    periods: list[Array]
+    expected: Array
+    tolerance: float
+
+    def array(self, rank: int) -> Array:
+        return np.resize(self.periods[rank], self.count)
+
+    def decoy(self) -> Array:
+        """Wrong in every element, so that an output left untouched cannot pass."""
+        return np.resize((self.expected == 0).astype(self.expected.dtype), self.count)
+
+    def count_wrong(self, result: Array) -> int:
+        whole = len(result) - len(result) % len(self.expected)
+        return self._differences(result[:whole].reshape(-1, len(self.expected))) + self._differences(result[whole:])
+
+    def _differences(self, rows: Array) -> int:
+        expected = self.expected[: rows.shape[-1]]
+        if not self.tolerance:
+            return int(np.count_nonzero(rows != expected))
+        wanted = expected.astype(np.float32)
+        return int(np.count_nonzero(~(np.abs(rows.astype(np.float32) - wanted) <= self.tolerance * wanted)))
+
+
+def sample(collective: Collective, op: str, root: int, dtype: DType, ranks: int, count: int, seed: int) -> Sample:
+    random = np.random.default_rng([seed, count])
+    shape = (ranks, max(1, min(count, _PERIOD)))
+    values: Array
+    if dtype.kind == "b":
+        # Mostly neutral, or the result would be the same everywhere.
+        values = (random.random(shape) < 1 / (ranks + 1)) ^ (op in ("min", "prod"))
+    elif op == "prod" and collective.reduces:
+        values = random.choice([1, 1, -1, 2] if dtype.kind not in "iu" else [1, 3, 5, 7], shape)
+    else:
+        # Every partial sum is exact, even in the 8 bits of a bfloat16.
+        values = random.integers(1, max(2, (127 if dtype.itemsize <= 2 else 2**24) // ranks), shape, endpoint=True)
+    if dtype.kind == "c" and op != "prod":
+        values = values + 1j * np.roll(values, 1, axis=1)
+    periods = list(values.astype(dtype))
+    if not collective.reduces:
+        return Sample(count, periods, periods[root], 0)
+    with np.errstate(over="ignore"):
+        expected = reduce(_UFUNCS[op], periods)
+    if op != "avg":
+        return Sample(count, periods, expected, 0)
+    if dtype.itemsize == 2:
+        mean = (expected.astype(np.float32) / ranks).astype(dtype)
+        return Sample(count, periods, mean, _MEAN_TOLERANCE_ULPS * float(ml_dtypes.finfo(dtype).eps))
+    return Sample(count, periods, (expected.view(expected.real.dtype) / ranks).view(dtype), 0)
