@@ -1,0 +1,28 @@
+"""Virtual GPUs: real CuPy, NVRTC and pynvml over stand-in libraries that check how CUDA is used.
+
+The manual is docs/virtual-gpus.md.
+"""
+
+from .errors import VgpuError
+from .inprocess import (
+    activate,
+    allocated_bytes,
+    calls,
+    has_real_gpu,
+    is_active,
+    link_bytes,
+    reset_counters,
+    take_problems,
+)
+
+__all__ = [
+    "VgpuError",
+    "activate",
+    "allocated_bytes",
+    "calls",
+    "has_real_gpu",
+    "is_active",
+    "link_bytes",
+    "reset_counters",
+    "take_problems",
+]

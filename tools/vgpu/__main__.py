@@ -1,0 +1,43 @@
+"""The command line: python -m tools.vgpu --machine NAME -- COMMAND."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from . import build, faults, launcher, machine, relink
+from .errors import VgpuError
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.vgpu", description="Run a command, and its children, on virtual GPUs."
+    )
+    parser.add_argument("--machine", metavar="NAME|FILE", help=f"a TOML file, or one of {', '.join(machine.presets())}")
+    parser.add_argument("--fault", action="append", default=[], help=f"one of {faults.FORMS}; may be repeated")
+    parser.add_argument("--shuffle", action="store_true", help="give CUDA another order of the GPUs than NVML")
+    parser.add_argument("--seed", type=int, default=0, help="seeds the scheduler and --shuffle")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="write problems and counters there, as JSON")
+    parser.add_argument("--prepare", action="store_true", help="only build what is missing from the cache")
+    parser.add_argument("command", nargs="*", metavar="-- COMMAND")
+    return parser
+
+
+def main() -> int:
+    parser = make_parser()
+    options = parser.parse_args()
+    if not options.prepare and not (options.machine and options.command):
+        parser.error("give --machine and a command, or --prepare")
+    try:
+        if options.prepare:
+            build.libraries()
+            relink.overlay()
+            return 0
+        chosen = faults.apply(machine.load(options.machine), options.fault)
+        return launcher.run(options.command, chosen, shuffle=options.shuffle, seed=options.seed, report=options.report)
+    except (VgpuError, OSError) as error:
+        print(f"vgpu: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,64 @@
+"""Build the stand-ins for libcuda, libcudart and libnvidia-ml from native/."""
+
+import platform
+from pathlib import Path
+
+from . import cache, headers
+
+NATIVE = Path(__file__).with_name("native")
+CORE = "libvgpu.so"
+RUNTIME = "libcudart.so.13"
+# The three share one state, so each is an empty library that depends on the core.
+STAND_INS = ("libcuda.so.1", RUNTIME, "libnvidia-ml.so.1")
+
+# Header, return type, and that type's code for "not supported".
+_APIS = (
+    ("cuda.h", "CUresult", 801),
+    ("cuda_runtime_api.h", "cudaError_t", 801),
+    ("cuda_profiler_api.h", "cudaError_t", 801),
+    ("nvml.h", "nvmlReturn_t", 3),
+)
+_ERROR_ENUMS = {
+    "driver": ("cuda.h", "cudaError_enum"),
+    "runtime": ("driver_types.h", "cudaError"),
+    "nvml": ("nvml.h", "nvmlReturn_enum"),
+}
+# A fortified longjmp refuses to change stacks, which is how fibers switch.
+_FLAGS = ("-std=c++20", "-O2", "-Wall", "-Wextra", "-U_FORTIFY_SOURCE", "-fno-semantic-interposition", "-pthread")
+
+
+def libraries() -> Path:
+    """The folder of the stand-in libraries."""
+    sources = sorted(path for path in NATIVE.rglob("*") if path.is_file())
+    included = [headers.find(header) for header, _, _ in _APIS]
+    key = cache.digest(platform.machine(), Path(__file__), *sources, *included)
+    return cache.folder(f"libraries-{key}", _build)
+
+
+def link_empty_library(path: Path, *flags: str | Path) -> None:
+    cache.run_tool(
+        "g++", "-shared", "-xc", "-", "-xnone", "-o", path, f"-Wl,-soname,{path.name},--no-as-needed", *flags
+    )
+
+
+def _build(folder: Path) -> None:
+    for api, (header, enum) in _ERROR_ENUMS.items():
+        rows = (f'{{{code}, "{name}"}},\n' for name, code in headers.error_codes(header, enum).items())
+        (folder / f"{api}_errors.inc").write_text("".join(rows))
+    cache.run_tool("g++", "-c", "-fPIC", "-xc", "-", "-o", folder / "stubs.o", stdin=_stubs())
+    # One translation unit: parsing the standard library once is most of the saving.
+    unit = "".join(f'#include "{path}"\n' for path in sorted(NATIVE.rglob("*.cpp")))
+    includes = (headers.include_flag(), f"-I{NATIVE}", f"-I{folder}")
+    output = ("-shared", "-fPIC", f"-Wl,-soname,{CORE},-Bsymbolic,-z,nodelete", "-o", folder / CORE)
+    cache.run_tool("g++", *_FLAGS, *includes, *output, "-xc++", "-", "-xnone", folder / "stubs.o", "-ldl", stdin=unit)
+    for name in STAND_INS:
+        link_empty_library(folder / name, folder / CORE, "-Wl,-rpath,$ORIGIN")
+
+
+def _stubs() -> str:
+    """A weak definition of every public function, so that those which native/ lacks fail loudly."""
+    lines = ["void vgpu_not_modelled(const char *);"]
+    for header, returning, code in _APIS:
+        for name in headers.functions(header, returning):
+            lines.append(f'__attribute__((weak)) int {name}(void) {{ vgpu_not_modelled("{name}"); return {code}; }}')
+    return "\n".join(dict.fromkeys(lines))

@@ -1,0 +1,34 @@
+"""NVIDIA's headers, as installed by pip: the source of every function name and error code."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+from .cache import run_tool
+from .errors import VgpuError
+
+INSTALL_HINT = f"run: pip install -r {Path(__file__).with_name('requirements.txt')}"
+
+
+def find(name: str) -> Path:
+    spec = importlib.util.find_spec("nvidia")
+    for package in (spec and spec.submodule_search_locations) or ():
+        if (path := Path(package, "cu13", "include", name)).exists():
+            return path
+    raise VgpuError(f"NVIDIA's {name} is not installed; {INSTALL_HINT}")
+
+
+def include_flag() -> str:
+    return f"-I{find('cuda.h').parent}"
+
+
+def functions(header: str, returning: str) -> list[str]:
+    """The functions that a header declares, under the names that the linker sees."""
+    text = run_tool("g++", "-E", "-P", "-xc", include_flag(), find(header))
+    return sorted(set(re.findall(rf"\b{returning}\s+(\w+)\s*\(", text)))
+
+
+def error_codes(header: str, enum: str) -> dict[str, int]:
+    text = re.sub(r"/\*.*?\*/|//[^\n]*", "", find(header).read_text(errors="replace"), flags=re.DOTALL)
+    (body,) = re.findall(rf"\benum\s+(?:\w+\s+)?{enum}\s*\{{(.*?)\}}", text, flags=re.DOTALL)
+    return {name: int(value, 0) for name, value in re.findall(r"(\w+)\s*=\s*(\w+)", body)}

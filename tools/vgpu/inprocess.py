@@ -1,0 +1,115 @@
+"""Give this process virtual GPUs, and ask what it has done with them."""
+
+import atexit
+import ctypes
+import importlib
+import os
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import build, faults, journal, relink, session
+from .errors import VgpuError
+from .machine import Machine, load
+
+
+@dataclass
+class _State:
+    core: ctypes.CDLL | None = None
+    activated: Machine | None = None
+    # Resetting moves this mark instead of the counters, so the launcher's report stays complete.
+    baseline: journal.Counters | None = None
+
+
+_state = _State()
+
+
+def has_real_gpu() -> bool:
+    """Whether this computer has an NVIDIA GPU. It loads no library, so virtual GPUs can still be activated."""
+    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
+
+
+def is_active() -> bool:
+    """Whether this process has virtual GPUs, from `activate` or from the launcher."""
+    return _state.activated is not None or session.VARIABLE in os.environ
+
+
+def activate(machine: str | Path) -> None:
+    """Give this process, but not the programs it starts, a machine's GPUs. Under the launcher this does nothing."""
+    if session.VARIABLE in os.environ:
+        return
+    chosen = faults.apply(load(machine))
+    if _state.activated is not None:
+        if chosen != _state.activated:
+            raise VgpuError("this process already has another virtual machine; use the launcher for a second one")
+        return
+    if relink.PACKAGE in sys.modules or getattr(sys.modules.get("pynvml"), "nvmlLib", None):
+        raise VgpuError("activate the virtual GPUs before CuPy is imported or NVML is initialised")
+
+    libraries, overlay = build.libraries(), relink.overlay()
+    folder = Path(tempfile.mkdtemp(prefix="vgpu-"))
+    session.create(folder, chosen)
+    # Once loaded, a library is found by its name, with no search path for a child to inherit.
+    for name in build.STAND_INS:
+        ctypes.CDLL(str(libraries / name))
+    _state.activated = chosen
+    _core().vgpu_attach(bytes(folder))
+    atexit.register(_close, folder, os.getpid())
+    os.environ.update(session.cupy_environment())
+    # The package remembers where it was found. The path must not keep it: multiprocessing hands that to children.
+    sys.path.insert(0, str(overlay))
+    importlib.import_module(relink.PACKAGE)
+    sys.path.remove(str(overlay))
+
+
+def take_problems() -> list[str]:
+    """This process's races and misuses since the last call. Taken problems do not fail the launcher."""
+    problems: bytes = _core().vgpu_take_problems()
+    return problems.decode(errors="replace").splitlines()
+
+
+def calls() -> Counter[str]:
+    """How often each CUDA entry point has been called."""
+    return _counters().calls - (_state.baseline or journal.Counters()).calls
+
+
+def link_bytes() -> dict[tuple[str, str], int]:
+    """The bytes sent over each directed link that carried any. GPUs are numbered as by NVML."""
+    return dict(_counters().link_bytes - (_state.baseline or journal.Counters()).link_bytes)
+
+
+def reset_counters() -> None:
+    _state.baseline = _counters()
+
+
+def allocated_bytes(device: int) -> int:
+    """The bytes that this process holds from cudaMalloc on a CUDA device, CuPy's pool included."""
+    count: int = _core().vgpu_allocated_bytes(device)
+    if count < 0:
+        raise VgpuError(f"there is no CUDA device {device}")
+    return count
+
+
+def _counters() -> journal.Counters:
+    return journal.read_counters([Path(os.fsdecode(_core().vgpu_settled_counters()))])
+
+
+def _core() -> ctypes.CDLL:
+    if not is_active():
+        raise VgpuError("this process has no virtual GPUs: call activate(), or use the launcher")
+    if _state.core is None:
+        _state.core = ctypes.CDLL(build.CORE)
+        _state.core.vgpu_take_problems.restype = ctypes.c_char_p
+        _state.core.vgpu_settled_counters.restype = ctypes.c_char_p
+        _state.core.vgpu_allocated_bytes.restype = ctypes.c_int64
+    return _state.core
+
+
+def _close(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        for problem in take_problems():
+            print(f"vgpu: {problem}", file=sys.stderr)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,47 @@
+// The entry points that are not NVIDIA's: those for inprocess.py, and the one that the generated stubs call.
+#include "allocations.h"
+#include "devices.h"
+#include "facts.h"
+#include "journal.h"
+
+using namespace vgpu;
+
+namespace {
+
+void settle_if_possible() {
+  if (scheduler::is_forked()) return;
+  scheduler::Locked locked;
+  scheduler::settle();
+}
+
+const char *keep_for_caller(std::string text) {
+  thread_local std::string kept;
+  kept = std::move(text);
+  return kept.c_str();
+}
+
+}  // namespace
+
+extern "C" {
+
+void vgpu_attach(const char *folder) { facts::attach(folder); }
+
+void vgpu_not_modelled(const char *function) { journal::report(concat(function, " is not modelled")); }
+
+const char *vgpu_take_problems() {
+  settle_if_possible();
+  return keep_for_caller(journal::take_problems());
+}
+
+const char *vgpu_settled_counters() {
+  settle_if_possible();
+  return keep_for_caller(journal::counters_path());
+}
+
+int64_t vgpu_allocated_bytes(int ordinal) {
+  if (scheduler::is_forked()) return -1;
+  scheduler::Locked locked;
+  return size_t(ordinal) < devices::visible().size() ? allocations::bytes_in_use(devices::gpu_of(ordinal)) : -1;
+}
+
+}  // extern "C"

@@ -1,0 +1,177 @@
+// Entry points for streams, events, host functions and graphs.
+#include <utility>
+
+#include "api/call.h"
+#include "capture.h"
+#include "devices.h"
+#include "handles.h"
+
+using namespace vgpu;
+
+namespace {
+
+auto &event_handles = *new Handles<cudaEvent_t, Event>("event");
+auto &graph_handles = *new Handles<cudaGraph_t, const Graph>("graph");
+auto &exec_handles = *new Handles<cudaGraphExec_t, GraphExec>("executable graph");
+
+cudaEvent_t create_event(unsigned flags) { return event_handles.add(std::make_shared<Event>(devices::current(), flags)); }
+
+// The event's marker, or null if it was never recorded.
+OperationPtr marker_of(cudaEvent_t handle) {
+  const Event &event = *event_handles.at(handle);
+  if (event.captured.capture) event.captured.capture->fail(cudaErrorCapturedEvent, "the event was recorded in a capture");
+  return event.recorded;
+}
+
+// A host function gets a thread of its own: it may block, or need a lock that the caller of a CUDA function holds.
+Work host_work(std::function<void()> function) {
+  return {"a host function", [function, called = false](const OperationPtr &operation) mutable {
+            if (std::exchange(called, true)) return Progress::kDone;
+            std::thread([function, operation] {
+              function();
+              scheduler::Locked locked;
+              scheduler::resume(operation);
+            }).detach();
+            return Progress::kAway;
+          }};
+}
+
+}  // namespace
+
+cudaError_t cudaStreamCreate(cudaStream_t *stream) {
+  return runtime_call(__func__, [&] { output(stream) = streams::create(cudaStreamDefault, 0); });
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
+  return runtime_call(__func__, [&] { output(stream) = streams::create(flags, 0); });
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) {
+  return runtime_call(__func__, [&] { output(stream) = streams::create(flags, std::clamp(priority, -5, 0)); });
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  return runtime_call(__func__, [&] { streams::destroy(stream); });
+}
+
+cudaError_t cudaStreamGetFlags(cudaStream_t stream, unsigned *flags) {
+  return runtime_call(__func__, [&] { output(flags) = streams::resolve(stream)->flags; });
+}
+
+cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *priority) {
+  return runtime_call(__func__, [&] { output(priority) = streams::resolve(stream)->priority; });
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return runtime_call(__func__, [&] { scheduler::wait(streams::end_of(*streams::resolve(stream))); });
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  return runtime_call(__func__, [&] {
+    if (!scheduler::query(streams::end_of(*streams::resolve(stream)))) refuse(cudaErrorNotReady);
+  });
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+  return runtime_call(__func__, [&] {
+    if (flags) misuse(cudaErrorNotSupported, "external event nodes are not modelled");
+    streams::wait_for(streams::resolve(stream), *event_handles.at(event));
+  });
+}
+
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void *data) {
+  return runtime_call(__func__, [&] { streams::enqueue(*streams::resolve(stream), host_work([=] { function(data); })); });
+}
+
+cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t callback, void *data, unsigned) {
+  return runtime_call(__func__, [&] {
+    capture::forbid_on(*streams::resolve(stream));
+    streams::enqueue(*streams::resolve(stream), host_work([=] { callback(stream, cudaSuccess, data); }));
+  });
+}
+
+cudaError_t cudaEventCreate(cudaEvent_t *event) {
+  return runtime_call(__func__, [&] { output(event) = create_event(cudaEventDefault); });
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
+  return runtime_call(__func__, [&] { output(event) = create_event(flags); });
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  return runtime_call(__func__, [&] { event_handles.remove(event); });
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return runtime_call(__func__, [&] { streams::record(*event_handles.at(event), *streams::resolve(stream)); });
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return runtime_call(__func__, [&] {
+    if (OperationPtr marker = marker_of(event); marker && !scheduler::query(marker)) refuse(cudaErrorNotReady);
+  });
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  return runtime_call(__func__, [&] {
+    if (OperationPtr marker = marker_of(event)) scheduler::wait(marker);
+  });
+}
+
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  return runtime_call(__func__, [&] {
+    const Event &first = *event_handles.at(start), &second = *event_handles.at(end);
+    auto require = [](bool condition, const char *problem) {
+      if (!condition) misuse(cudaErrorInvalidResourceHandle, problem);
+    };
+    require(marker_of(start) && marker_of(end), "an event was never recorded");
+    require(!((first.flags | second.flags) & cudaEventDisableTiming), "an event has timing disabled");
+    require(first.gpu == second.gpu, "wrong device: the events belong to different devices");
+    if (!scheduler::query(first.recorded) || !scheduler::query(second.recorded)) refuse(cudaErrorNotReady);
+    std::chrono::duration<float, std::milli> elapsed = second.recorded->finish_time - first.recorded->finish_time;
+    output(milliseconds) = elapsed.count();
+  });
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  return runtime_call(__func__, [&] { capture::begin(streams::resolve(stream), mode); });
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status) {
+  return runtime_call(__func__, [&] {
+    auto capture = streams::resolve(stream)->captured.capture;
+    output(status) = !capture               ? cudaStreamCaptureStatusNone
+                     : capture->invalidated ? cudaStreamCaptureStatusInvalidated
+                                            : cudaStreamCaptureStatusActive;
+  });
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+  return runtime_call(__func__, [&] {
+    output(graph) = nullptr;
+    *graph = graph_handles.add(std::make_shared<const Graph>(capture::end(*streams::resolve(stream))));
+  });
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t *exec, cudaGraph_t graph, unsigned long long) {
+  return runtime_call(__func__, [&] { output(exec) = exec_handles.add(std::make_shared<GraphExec>(graph_handles.at(graph))); });
+}
+
+cudaError_t cudaGraphUpload(cudaGraphExec_t exec, cudaStream_t stream) {
+  return runtime_call(__func__, [&] {
+    exec_handles.at(exec);
+    capture::forbid_on(*streams::resolve(stream));
+  });
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t exec, cudaStream_t stream) {
+  return runtime_call(__func__, [&] { exec_handles.at(exec)->launch(*streams::resolve(stream)); });
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  return runtime_call(__func__, [&] { graph_handles.remove(graph); });
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t exec) {
+  return runtime_call(__func__, [&] { exec_handles.remove(exec); });
+}

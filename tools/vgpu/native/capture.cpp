@@ -1,0 +1,106 @@
+#include "capture.h"
+
+#include <utility>
+
+#include "facts.h"
+#include "failure.h"
+
+namespace vgpu {
+
+void Capture::fail(cudaError_t code, const std::string &problem) {
+  invalidated = true;
+  misuse(code, problem);
+}
+
+namespace capture {
+namespace {
+
+auto &open_captures = *new std::vector<std::shared_ptr<Capture>>;
+
+void close(std::shared_ptr<Capture> capture) {
+  for (const StreamPtr &member : std::exchange(capture->members, {})) member->captured = {};
+  std::erase(open_captures, capture);
+}
+
+// The first node that does not lead to one of the tails, or null.
+const GraphNode *find_unjoined(const Graph &graph, const std::vector<size_t> &tails) {
+  std::vector<bool> joined(graph.size());
+  for (size_t tail : tails) joined[tail] = true;
+  for (size_t node = graph.size(); node--;) {
+    if (!joined[node]) return &graph[node];
+    for (size_t earlier : graph[node].dependencies) joined[earlier] = true;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+void begin(const StreamPtr &stream, cudaStreamCaptureMode mode) {
+  if (stream->is_legacy) misuse(cudaErrorStreamCaptureUnsupported, "the legacy stream cannot be captured");
+  if (stream->captured.capture) misuse(cudaErrorIllegalState, stream->name + " is already being captured");
+  stream->captured.capture = open_captures.emplace_back(new Capture{mode, {stream}});
+}
+
+Graph end(Stream &stream) {
+  auto [capture, tails] = stream.captured;
+  if (!capture) misuse(cudaErrorIllegalState, stream.name + " is not being captured");
+  if (capture->members[0].get() != &stream) {
+    capture->fail(cudaErrorStreamCaptureUnmatched, "the capture began on " + capture->members[0]->name);
+  }
+  if (capture->mode != cudaStreamCaptureModeRelaxed && capture->thread != std::this_thread::get_id()) {
+    capture->fail(cudaErrorStreamCaptureWrongThread, "the capture began on another thread");
+  }
+  close(capture);
+  if (capture->invalidated) refuse(cudaErrorStreamCaptureInvalidated);
+  if (const GraphNode *node = find_unjoined(capture->graph, tails)) {
+    misuse(cudaErrorStreamCaptureUnjoined, *node->label + " was not joined to " + stream.name);
+  }
+  return std::move(capture->graph);
+}
+
+void add_node(Stream &stream, Work work) {
+  auto &[capture, tails] = stream.captured;
+  if (capture->invalidated) refuse(cudaErrorStreamCaptureInvalidated);
+  size_t index = capture->graph.size();
+  auto label = std::make_shared<std::string>(concat(work.name, " (graph node ", index, ", from ", stream.name, ")"));
+  capture->graph.push_back({label, std::move(work.step), std::exchange(tails, {index})});
+}
+
+void join(const StreamPtr &stream, const CapturePoint &point) {
+  auto &[capture, tails] = stream->captured;
+  if (point.capture->members.empty()) misuse(cudaErrorInvalidValue, "the event was recorded in a capture that has ended");
+  if (point.capture->invalidated) refuse(cudaErrorStreamCaptureInvalidated);
+  if (stream->is_legacy) point.capture->fail(cudaErrorStreamCaptureImplicit, "the legacy stream cannot join a capture");
+  if (capture && capture != point.capture) {
+    point.capture->invalidated = true;
+    capture->fail(cudaErrorStreamCaptureMerge, stream->name + " would merge two captures");
+  }
+  if (!capture) {
+    capture = point.capture;
+    capture->members.push_back(stream);
+  }
+  for (size_t tail : point.tails) {
+    if (!std::ranges::count(tails, tail)) tails.push_back(tail);
+  }
+}
+
+void abandon(Stream &stream) {
+  if (stream.captured.capture && stream.captured.capture->members[0].get() == &stream) close(stream.captured.capture);
+}
+
+void forbid_on(Stream &stream) {
+  if (!stream.captured.capture) return;
+  stream.captured.capture->fail(cudaErrorStreamCaptureUnsupported, "not allowed while " + stream.name + " is captured");
+}
+
+void forbid_unsafe_call() {
+  for (const auto &capture : open_captures) {
+    bool is_own = capture->thread == std::this_thread::get_id();
+    if (capture->mode == cudaStreamCaptureModeGlobal || (capture->mode == cudaStreamCaptureModeThreadLocal && is_own)) {
+      capture->fail(cudaErrorStreamCaptureUnsupported, "not allowed during a capture that is not in relaxed mode");
+    }
+  }
+}
+
+}  // namespace capture
+}  // namespace vgpu

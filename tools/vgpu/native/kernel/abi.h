@@ -1,0 +1,67 @@
+// The contract between the stand-in driver and a module that ptx/ has compiled.
+#pragma once
+
+namespace vgpu {
+
+using u8 = unsigned char;
+using u32 = unsigned int;
+using u64 = unsigned long;
+
+struct Dim3 {
+  u32 x, y, z;
+};
+
+// Strong accesses are the atomic and volatile ones.
+enum class Access { kRead, kWrite, kStrongRead, kStrongWrite, kStrongUpdate };
+
+// One GPU thread, as its code sees it. A call that finds a mistake does not return.
+struct Thread {
+  // Check an access, and return where the CPU finds its bytes.
+  virtual char *locate_global(u64 address, u32 size, Access access) = 0;
+  virtual char *locate_shared(u64 offset, u32 size, Access access) = 0;
+  virtual char *locate_generic(u64 address, u32 size, Access access) = 0;
+
+  // The two halves of a fence.
+  virtual void release() = 0;
+  virtual void acquire() = 0;
+
+  // Wait for the block, and return how many of its threads voted true.
+  virtual u32 barrier(bool vote) = 0;
+  // Wait for these lanes of the warp, and return the value of each of the 32, or 0 for one that took no part.
+  virtual const u32 *exchange(u32 members, u32 value) = 0;
+  virtual void pause() = 0;
+  virtual u64 nanoseconds() = 0;
+
+  virtual void exit() = 0;
+  virtual void trap(const char *reason) = 0;
+
+  Dim3 tid, ntid, ctaid, nctaid;
+  u32 index;  // Within the block.
+  const char *parameters;
+  char *shared;
+  u64 globals;  // The device address of the module's variables.
+};
+
+struct Parameter {
+  u32 offset, size;
+};
+
+struct KernelCode {
+  const char *name;
+  void (*run)(Thread &);
+  const Parameter *parameters;
+  u32 parameter_count;
+  u32 static_shared_bytes;
+  u32 max_threads;
+  bool may_pause;  // If not, its threads need no stacks of their own.
+};
+
+// What a compiled module exports, as `vgpu_module`.
+struct ModuleCode {
+  const KernelCode *kernels;
+  u32 kernel_count;
+  const u8 *globals;
+  u64 globals_size;
+};
+
+}  // namespace vgpu
