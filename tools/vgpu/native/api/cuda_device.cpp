@@ -63,6 +63,12 @@ int attribute_of(const cudaDeviceProp &device, cudaDeviceAttr attribute) {
     case cudaDevAttrHostRegisterSupported: return device.hostRegisterSupported;
     case cudaDevAttrStreamPrioritiesSupported: return device.streamPrioritiesSupported;
     case cudaDevAttrComputeMode: return cudaComputeModeDefault;
+    case cudaDevAttrClockRate:
+    case cudaDevAttrMemoryClockRate: return 1'000'000;  // kHz
+    case cudaDevAttrGpuOverlap: return 1;
+    case cudaDevAttrKernelExecTimeout:
+    case cudaDevAttrMaxTexture1DLinearWidth:
+    case cudaDevAttrSingleToDoublePrecisionPerfRatio:
     case cudaDevAttrIntegrated:
     case cudaDevAttrManagedMemory:
     case cudaDevAttrConcurrentManagedAccess:

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PACKAGE := pyproject.toml setup.py $(wildcard topocomm/runtime/native/*)
+
+.PHONY: bench test test-full check venv
+
+# Times all-reduce on this machine's GPUs, or else a DGX-1's plan on host memory.
+bench: $(VENV)/installed
+	@extra=$$($(BIN)/python -m tools.cuda_extra) && if [ -n "$$extra" ]; then $(INSTALL) -e ".[$$extra]"; fi
+	$(BIN)/topocomm bench
+
+test: venv
+	$(BIN)/python -m pytest
+
+test-full: venv
+	$(BIN)/python -m pytest -m ""
+
+check: venv
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+venv: $(VENV)/installed-for-tests
+	$(BIN)/python -m tools.vgpu --prepare
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: $(PACKAGE) | $(BIN)/python
+	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/installed-for-tests: $(PACKAGE) tools/vgpu/requirements.txt | $(BIN)/python
+	$(INSTALL) -e ".[dev]" -r tools/vgpu/requirements.txt
+	touch $@ $(VENV)/installed
