@@ -35,9 +35,9 @@ def _options(
     """A topology-aware communicator for the GPUs of one machine."""
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     try:
-        app(prog_name="topocomm")
+        app(arguments, prog_name="topocomm")
     except TopocommError as error:
         print("topocomm:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         if isinstance(error, CollectiveTimeoutError):

@@ -58,8 +58,8 @@ def run(
             say(f"# Measured on host memory: {len(devices)} ranks{plan}. These figures are not those of GPUs.")
         else:
             say("# Measured on:")
-            for rank, ordinal in enumerate(ordinals):
-                say(f"#  Rank {rank:2d} device {ordinal:2d} [{api.bus_id(ordinal or 0)}] {printable(names[rank])}")
+            for rank, ordinal in enumerate(map(int, devices)):
+                say(f"#  Rank {rank:2d} device {ordinal:2d} [{api.bus_id(ordinal)}] {printable(names[rank])}")
         say(_HEADINGS)
         for case in cases:
             for algorithm, communicator in communicators.items():
@@ -85,9 +85,9 @@ def _row(
     case: Case, algorithm: str, communicator: Communicator, ordinals: Sequence[int | None], rounds: Rounds
 ) -> dict[str, Any]:
     method = getattr(communicator, case.collective)
-    keywords = ({"op": case.op} if case.collective.reduces else {}) | (
-        {"root": case.root} if case.collective.rooted else {}
-    )
+    keywords: dict[str, object] = {"op": case.op} if case.collective.reduces else {}
+    if case.collective.rooted:
+        keywords["root"] = case.root
     apart, in_place = (
         measure(
             case,
@@ -126,7 +126,7 @@ def _figures(case: Case, ranks: int, measurement: Measurement) -> dict[str, Any]
 
 def _line(row: dict[str, Any]) -> str:
     apart = row["out_of_place"]
-    in_place = row | {"wrong": None if row["wrong"] is None else row["wrong"] - apart["wrong"]}
+    in_place: dict[str, Any] = row | {"wrong": None if row["wrong"] is None else row["wrong"] - apart["wrong"]}
     root = -1 if row["root"] is None else row["root"]
     cells = [f"{row['bytes']:12d}  {row['count']:12d}  {row['type']:>10}  {row['op'] or 'none':>6}  {root:6d}"]
     for part in (apart, in_place):

@@ -8,8 +8,12 @@ from networkx.algorithms.community import kernighan_lin_bisection
 from topocomm.planning.network import Network
 from topocomm.planning.tree import Edge, Parents
 
+# Each level costs a hop of latency, so an edge further down must be that much better.
+_DEPTH_DISCOUNT = 0.85
+SHALLOW = 0.01
 
-def search(network: Network, root: int, weights: Mapping[Edge, float]) -> Parents:
+
+def search(network: Network, root: int, weights: Mapping[Edge, float], discount: float = _DEPTH_DISCOUNT) -> Parents:
     """`weights` is keyed by (above, below)."""
     parents: dict[int, int] = {}
     depths = {root: 0}
@@ -28,10 +32,9 @@ def search(network: Network, root: int, weights: Mapping[Edge, float]) -> Parent
         grow(attached, top)
         while pieces:
             edges = [(above, below) for piece in pieces for below in piece for above in attached]
-            # Each level costs a hop of latency, so an edge further down must be that much better.
             above, below = max(
                 (edge for edge in edges if edge in weights),
-                key=lambda edge: weights[edge] * _DEPTH_DISCOUNT ** depths[edge[0]],
+                key=lambda edge: weights[edge] * discount ** depths[edge[0]],
             )
             piece = next(piece for piece in pieces if below in piece)
             pieces.remove(piece)
@@ -41,9 +44,6 @@ def search(network: Network, root: int, weights: Mapping[Edge, float]) -> Parent
 
     grow(list(network.gpus), root)
     return parents
-
-
-_DEPTH_DISCOUNT = 0.85
 
 
 def _subgraph(gpus: list[int], weights: Mapping[Edge, float]) -> "nx.Graph[int]":

@@ -59,7 +59,7 @@ class Planner:
     def _shallow_tree(self, search: str, collective: Collective, root: int | None) -> tuple[Tree, ...]:
         """Latency is all that counts for a small message: start at the centre, and go as few hops as the search can."""
         links = self._network
-        reach = nx.eccentricity(links.graph)
+        reach = {gpu: max(hops.values()) for gpu, hops in nx.all_pairs_shortest_path_length(links.graph)}
         weights = multiroot.edge_weights(links, collective, np.zeros(len(links.links)))
         centres = [gpu for gpu in links.gpus if reach[gpu] == min(reach.values())] if root is None else [root]
         trees = [
@@ -67,7 +67,7 @@ class Planner:
                 top,
                 backtrack.search(links, top, weights, limit=reach[top])
                 if search == "backtrack"
-                else kernighan_lin.search(links, top, weights),
+                else kernighan_lin.search(links, top, weights, kernighan_lin.SHALLOW),
                 collective,
             )
             for top in centres[:_MAX_ROOTED_TREES]

@@ -1,0 +1,71 @@
+import json
+
+import pytest
+
+from tests.support import command, succeeded
+
+QUICK = ("-n", "1", "-w", "0")
+
+
+def test_the_table_has_nccl_tests_columns_and_says_that_it_is_not_of_gpus(tmp_path):
+    path = tmp_path / "result.json"
+    sizes = ("-b", "8", "-e", "1M", "-f", "32")
+    text = succeeded(command("bench", "--device", "cpu", "--topology", "dgx1-v100", *sizes, "-J", path, *QUICK))
+    rows = [line.split() for line in text.splitlines() if not line.startswith("#")]
+    assert [row[:5] for row in rows] == [[str(n), str(n // 4), "float", "sum", "-1"] for n in (8, 256, 8192, 262144)]
+    assert "not those of GPUs" in text
+    assert "Out of bounds values : 0 OK" in text
+
+    document = json.loads(path.read_text())
+    assert (document["format"], document["version"], document["origin"]) == ("topocomm.bench", 1, "measured")
+    assert document["devices"] == ["cpu"] * 8
+    for row in document["rows"]:
+        assert row["wrong"] == 0
+        assert row["algbw_gb_per_s"] == pytest.approx(row["bytes"] / row["time_us"] / 1e3)
+        assert row["busbw_gb_per_s"] == pytest.approx(row["algbw_gb_per_s"] * 14 / 8)
+
+
+@pytest.mark.parametrize("collective", ["all_reduce", "reduce", "broadcast"])
+def test_every_type_and_op_passes_its_own_check(collective):
+    flags = ("--collective", collective, "-d", "all", "-o", "all", "-b", "4K", "-e", "4K", "-g", "7", "--json")
+    document = json.loads(succeeded(command("bench", "--device", "cpu", "--topology", "dgx1-v100", *flags, *QUICK)))
+    assert len({row["type"] for row in document["rows"]}) == 15
+    assert {row["wrong"] for row in document["rows"]} == {0}
+
+
+def test_gpus_are_chosen_by_nvidia_smis_index_whatever_cudas_order():
+    flags = ("--gpus", "0,1,2,4", "-b", "8", "-e", "64K", "-f", "64", *QUICK)
+    text = succeeded(command("bench", *flags, machine="dgx1-v100", flags=["--shuffle"]))
+    assert [line.split("[")[1][5:7] for line in text.splitlines() if "Rank" in line] == ["06", "07", "0A", "85"]
+    assert "0 OK" in text
+
+
+@pytest.mark.parametrize("fault", ["drop:0-1", "corrupt:0-1"])
+def test_a_wrong_value_fails_the_run(fault):
+    flags = ("-g", "2", "-b", "4K", "-e", "4K", "--algorithm", "kl", *QUICK)
+    process = command("bench", *flags, machine="dgx1-v100", flags=["--fault", fault])
+    assert process.returncode == 1
+    assert "FAILED" in process.stdout
+
+
+def test_without_gpus_it_runs_a_dgx_plan_on_the_host_and_says_so():
+    process = command("bench", "-e", "1K", *QUICK, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "8 ranks with the plan for dgx1-v100" in succeeded(process)
+    assert "no GPU was found" in process.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("-b", "lots"), "is not a size"),
+        (("-b", "2M", "-e", "1M"), "more than -e"),
+        (("-e", "64T"), "do not fit"),
+        (("-d", "int32", "-o", "avg"), "average of int32"),
+        (("--gpus", "0,9"), "has no GPU 9"),
+        (("-J", "/no/such/folder/out.json"), "Cannot write"),
+    ],
+)
+def test_bad_flags_exit_2_with_the_cause(flags, message):
+    process = command("bench", "--device", "cpu", *flags)
+    assert (process.returncode, process.stdout) == (2, "")
+    assert message in process.stderr

@@ -1,0 +1,142 @@
+"""Data, oracles and commands that several test files use."""
+
+import io
+import os
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from functools import reduce
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from topocomm import cli
+from topocomm.runtime import memory
+from topocomm.runtime.arithmetic import OPS, SCALARS
+
+ROOT = Path(__file__).parents[1]
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+HALVES = (np.dtype(np.float16), BFLOAT16)
+DTYPES = list(SCALARS)
+COMBINATIONS = [
+    (dtype, op)
+    for dtype in DTYPES
+    for op in OPS
+    if not (op == "avg" and dtype.kind in "biu") and not (op in ("min", "max") and dtype.kind == "c")
+]
+_UFUNCS = {"sum": np.add, "avg": np.add, "min": np.minimum, "max": np.maximum, "prod": np.multiply}
+
+
+def noise(ranks, shape, dtype=np.float32, seed=0):
+    """Values that use all their bits, so that the order of reduction shows in floats, and integers wrap."""
+    random, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    size = (ranks, *np.empty(shape, bool).shape)
+    if dtype.kind == "b":
+        values = random.random(size) < 0.5
+    elif dtype.kind in "iu":
+        values = random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, size, dtype, endpoint=True)
+    else:
+        values = random.normal(size=size) + (1j * random.normal(size=size) if dtype.kind == "c" else 0)
+    return [np.array(each, dtype) for each in values]
+
+
+def whole_numbers(ranks, shape, dtype=np.float32, seed=0):
+    """Values whose sum is exact in any order."""
+    size = (ranks, *np.empty(shape, bool).shape)
+    limit = 2 if np.dtype(dtype).kind == "b" else 16 if np.dtype(dtype).itemsize <= 2 else 100_000
+    return [np.array(each).astype(dtype) for each in np.random.default_rng(seed).integers(0, limit, size)]
+
+
+def left_to_right(arrays, op="sum"):
+    """The bits that deterministic mode promises."""
+    dtype = arrays[0].dtype
+    with np.errstate(all="ignore"):
+        if dtype in HALVES:
+            total = reduce(_UFUNCS[op], [each.astype(np.float64 if op == "avg" else np.float32) for each in arrays])
+            return _rounded_once(total / len(arrays), dtype) if op == "avg" else total.astype(dtype)
+        total = np.asarray(reduce(_multiply if dtype.kind == "c" and op == "prod" else _UFUNCS[op], arrays))
+        if op != "avg":
+            return total.copy()
+        return (total.reshape(-1).view(total.real.dtype) / len(arrays)).view(dtype).reshape(total.shape)
+
+
+def _multiply(a, b):
+    """NumPy's own complex product may fuse a multiplication with an addition."""
+    product = np.empty_like(a)
+    product.real, product.imag = a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real
+    return product
+
+
+def _rounded_once(values, dtype):
+    """ml_dtypes goes from float64 to bfloat16 through float32, which rounds twice."""
+    if dtype != BFLOAT16:
+        return values.astype(dtype)
+    spacing = np.exp2(np.maximum(np.frexp(values)[1] - 8, -133).astype(np.float64))
+    return (np.rint(values / spacing) * spacing).astype(dtype)
+
+
+def assert_same_bits(actual, expected):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if actual.tobytes() != expected.tobytes():
+        wide = np.complex128 if actual.dtype.kind in "fcV" else actual.dtype
+        # NaN payloads are the one thing that may differ.
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(actual.astype(wide), expected.astype(wide))
+        numbers = actual == actual
+        assert actual[numbers].tobytes() == expected[numbers].tobytes(), "the signs of zeros differ"
+
+
+def assert_close(actual, expected):
+    """Equal but for the order of rounding."""
+    if expected.dtype.kind in "biu":
+        return assert_same_bits(actual, expected)
+    tolerance = 16 * float(ml_dtypes.finfo(expected.dtype).eps)
+    actual, expected = actual.astype(np.complex128), expected.astype(np.complex128)
+    return np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def to_gpus(arrays, devices):
+    return [memory.place(array, device) for array, device in zip(arrays, devices, strict=True)]
+
+
+def to_host(arrays):
+    return [memory.fetch(array) for array in arrays]
+
+
+def run(*command, machine=None, flags=(), env=None, stdin=None, timeout=300, cwd=ROOT):
+    """Runs `python COMMAND`, on the virtual GPUs of `machine` if one is named."""
+    python = [sys.executable, *map(str, command)]
+    if machine is not None:
+        python = [sys.executable, "-m", "tools.vgpu", "--machine", str(machine), *flags, "--", *python]
+    environment = {**os.environ, **(env or {})}
+    return subprocess.run(
+        python, cwd=cwd, env=environment, input=stdin, capture_output=True, text=True, timeout=timeout
+    )
+
+
+def command(*arguments, **keywords):
+    """Runs `topocomm`: in this process, which is quicker, unless a keyword of `run` asks for one of its own."""
+    if keywords:
+        return run("-m", "topocomm", *arguments, **keywords)
+    stdout, stderr = io.StringIO(), io.StringIO()
+    with redirect_stdout(stdout), redirect_stderr(stderr), pytest.raises(SystemExit) as ended:
+        cli.main([str(each) for each in arguments])
+    return subprocess.CompletedProcess(arguments, ended.value.code, stdout.getvalue(), stderr.getvalue())
+
+
+def succeeded(process):
+    assert process.returncode == 0, process.stdout + process.stderr
+    return process.stdout
+
+
+def matrix_text(lanes):
+    """What nvidia-smi prints for these NVLink lane counts."""
+    names = [f"GPU{gpu}" for gpu in range(len(lanes))]
+    rows = [
+        [names[i], *("X" if i == j else f"NV{count}" if count else "SYS" for j, count in enumerate(row))]
+        for i, row in enumerate(lanes)
+    ]
+    return "\n".join("\t".join(row) for row in [["", *names], *rows]) + "\n"
