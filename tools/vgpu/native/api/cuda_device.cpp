@@ -10,13 +10,24 @@ using namespace vgpu;
 
 namespace {
 
+CUuuid uuid_of(int gpu, const char *fact) {
+  std::string digits = facts::text(facts::key(gpu, fact)).substr(sizeof "GPU");
+  std::erase(digits, '-');
+  CUuuid uuid;
+  for (int i = 0; i < 16; ++i) uuid.bytes[i] = char(std::stoi(digits.substr(2 * i, 2), nullptr, 16));
+  return uuid;
+}
+
+void write_bus_id(char *text, int length, int ordinal) {
+  if (length <= 0) misuse(cudaErrorInvalidValue, "no room for the bus id");
+  std::snprintf(&output(text), length, "%s", facts::text(facts::key(devices::gpu_of(ordinal), "bus_id")).c_str());
+}
+
 cudaDeviceProp properties_of(int gpu) {
   auto number = [gpu](const char *name) { return facts::number(facts::key(gpu, name)); };
   cudaDeviceProp device{};
   facts::text(facts::key(gpu, "name")).copy(device.name, sizeof device.name - 1);
-  std::string digits = facts::text(facts::key(gpu, "uuid")).substr(sizeof "GPU");
-  std::erase(digits, '-');
-  for (int i = 0; i < 16; ++i) device.uuid.bytes[i] = char(std::stoi(digits.substr(2 * i, 2), nullptr, 16));
+  device.uuid = uuid_of(gpu, "uuid");
   auto bus_id = facts::parse_bus_id(facts::text(facts::key(gpu, "bus_id")));
   device.pciDomainID = bus_id.domain, device.pciBusID = bus_id.bus, device.pciDeviceID = bus_id.device;
   device.major = number("cuda_capability") / 10, device.minor = number("cuda_capability") % 10;
@@ -117,10 +128,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int ord
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char *text, int length, int ordinal) {
-  return runtime_call(__func__, [&] {
-    const std::string &bus_id = facts::text(facts::key(devices::gpu_of(ordinal), "bus_id"));
-    std::snprintf(&output(text), length, "%s", bus_id.c_str());
-  });
+  return runtime_call(__func__, [&] { write_bus_id(text, length, ordinal); });
 }
 
 cudaError_t cudaDeviceGetByPCIBusId(int *ordinal, const char *text) {
@@ -156,6 +164,53 @@ cudaError_t cudaDeviceDisablePeerAccess(int peer) {
   return runtime_call(__func__, [&] { devices::disable_peer_access(devices::current(), devices::gpu_of(peer)); });
 }
 
+CUresult cuDriverGetVersion(int *version) {
+  return driver_call(__func__, [&] { output(version) = CUDA_VERSION; });
+}
+
+CUresult cuDeviceGetCount(int *count) {
+  return driver_call(__func__, [&] { output(count) = devices::visible().size(); });
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+  return driver_call(__func__, [&] { output(device) = devices::ordinal_of(devices::gpu_of(ordinal)); });
+}
+
+CUresult cuDeviceGetPCIBusId(char *text, int length, CUdevice device) {
+  return driver_call(__func__, [&] { write_bus_id(text, length, device); });
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
+  return driver_call(__func__, [&] {
+    int gpu = devices::gpu_of(device);
+    output(uuid) = uuid_of(gpu, facts::has(facts::key(gpu, "mig_uuid")) ? "mig_uuid" : "uuid");
+  });
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+  return driver_call(__func__, [&] {
+    output(value) = attribute_of(properties_of(devices::gpu_of(device)), cudaDeviceAttr(attribute));
+  });
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+  return driver_call(__func__, [&] { output(context) = context_of(devices::gpu_of(device)); });
+}
+
+// The runtime holds every primary context too, so none is ever destroyed.
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+  return driver_call(__func__, [&] { devices::gpu_of(device); });
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  return driver_call(__func__, [&] {
+    if (!context) return devices::select(0);  // With no context, the runtime falls back on the first device.
+    auto found = std::ranges::find(devices::visible(), context, context_of);
+    if (found == devices::visible().end()) misuse(cudaErrorDeviceUninitialized, "not a context");
+    devices::select(devices::ordinal_of(*found));
+  });
+}
+
 CUresult cuCtxGetCurrent(CUcontext *context) {
   return driver_call(__func__, [&] { output(context) = context_of(devices::current()); });
 }
@@ -168,9 +223,14 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
   return driver_call(__func__, [&] { output(context) = context_of(streams::resolve(stream)->gpu); });
 }
 
-// NVRTC calls these two when it finds a driver, and does without it once the private tables are refused.
-CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+CUresult cuInit(unsigned flags) {
+  return driver_call(__func__, [&] {
+    if (flags) misuse(cudaErrorInvalidValue, "the flags must be 0");
+    if (devices::visible().empty()) refuse(cudaErrorNoDevice);
+  });
+}
 
+// NVRTC asks for these private tables when it finds a driver, and does without the driver once they are refused.
 CUresult cuGetExportTable(const void **table, const CUuuid *) {
   *table = nullptr;
   return CUDA_ERROR_NOT_SUPPORTED;

@@ -35,6 +35,14 @@ void copy_bytes(void *target, const void *source, size_t count, cudaMemcpyKind k
   copies::copy({{target, count}, {source, count}, count, 1, kind, is_async}, *streams::resolve(stream));
 }
 
+// With unified addressing, the devices see pinned memory where the host does.
+void *mapped_address(void *on_host, unsigned flags) {
+  if (flags) misuse(cudaErrorInvalidValue, "the flags must be 0");
+  AllocationPtr allocation = allocations::find(uint64_t(on_host));
+  if (!allocation || allocation->gpu != devices::kHost) refuse(cudaErrorInvalidValue);
+  return on_host;
+}
+
 void require_on_device(const void *pointer, int ordinal) {
   int gpu = devices::gpu_of(ordinal);
   if (AllocationPtr allocation = allocations::find(uint64_t(pointer)); allocation && allocation->gpu != gpu) {
@@ -64,6 +72,14 @@ cudaError_t cudaHostAlloc(void **pointer, size_t size, unsigned) {
 
 cudaError_t cudaHostRegister(void *pointer, size_t size, unsigned) {
   return runtime_call(__func__, [&] { allocations::register_host(static_cast<char *>(pointer), size); });
+}
+
+cudaError_t cudaHostGetDevicePointer(void **on_device, void *on_host, unsigned flags) {
+  return runtime_call(__func__, [&] { output(on_device) = mapped_address(on_host, flags); });
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *on_device, void *on_host, unsigned flags) {
+  return driver_call(__func__, [&] { output(on_device) = CUdeviceptr(mapped_address(on_host, flags)); });
 }
 
 cudaError_t cudaFree(void *pointer) {

@@ -23,6 +23,21 @@ OperationPtr marker_of(cudaEvent_t handle) {
   return event.recorded;
 }
 
+void query_event(cudaEvent_t event) {
+  if (OperationPtr marker = marker_of(event); marker && !scheduler::query(marker)) refuse(cudaErrorNotReady);
+}
+
+void wait_for_event(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+  if (flags) misuse(cudaErrorNotSupported, "external event nodes are not modelled");
+  streams::wait_for(streams::resolve(stream), *event_handles.at(event));
+}
+
+cudaStreamCaptureStatus capture_status(cudaStream_t stream) {
+  auto capture = streams::resolve(stream)->captured.capture;
+  if (!capture) return cudaStreamCaptureStatusNone;
+  return capture->invalidated ? cudaStreamCaptureStatusInvalidated : cudaStreamCaptureStatusActive;
+}
+
 // A host function gets a thread of its own: it may block, or need a lock that the caller of a CUDA function holds.
 Work host_work(std::function<void()> function) {
   return {"a host function", [function, called = false](const OperationPtr &operation) mutable {
@@ -73,10 +88,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
-  return runtime_call(__func__, [&] {
-    if (flags) misuse(cudaErrorNotSupported, "external event nodes are not modelled");
-    streams::wait_for(streams::resolve(stream), *event_handles.at(event));
-  });
+  return runtime_call(__func__, [&] { wait_for_event(stream, event, flags); });
 }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void *data) {
@@ -107,9 +119,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-  return runtime_call(__func__, [&] {
-    if (OperationPtr marker = marker_of(event); marker && !scheduler::query(marker)) refuse(cudaErrorNotReady);
-  });
+  return runtime_call(__func__, [&] { query_event(event); });
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
@@ -138,12 +148,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status) {
-  return runtime_call(__func__, [&] {
-    auto capture = streams::resolve(stream)->captured.capture;
-    output(status) = !capture               ? cudaStreamCaptureStatusNone
-                     : capture->invalidated ? cudaStreamCaptureStatusInvalidated
-                                            : cudaStreamCaptureStatusActive;
-  });
+  return runtime_call(__func__, [&] { output(status) = capture_status(stream); });
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
@@ -174,4 +179,26 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t exec) {
   return runtime_call(__func__, [&] { exec_handles.remove(exec); });
+}
+
+// The driver's streams and events are the runtime's.
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  return driver_call(__func__, [&] { scheduler::wait(streams::end_of(*streams::resolve(stream))); });
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+  return driver_call(__func__, [&] { wait_for_event(stream, event, flags); });
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+  return driver_call(__func__, [&] { output(status) = CUstreamCaptureStatus(capture_status(stream)); });
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  return driver_call(__func__, [&] { streams::record(*event_handles.at(event), *streams::resolve(stream)); });
+}
+
+CUresult cuEventQuery(CUevent event) {
+  return driver_call(__func__, [&] { query_event(event); });
 }
