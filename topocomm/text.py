@@ -31,6 +31,11 @@ def listing(items: Iterable[object], last: str = "and") -> str:
     return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
 
 
+def check_choice(subject: str, value: object, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"The {subject} {value!r} is not available. Choose {listing(choices, 'or')}.")
+
+
 def plural(noun: str, items: Iterable[object]) -> str:
     """`rank 2`, or `ranks 0, 1 and 3`."""
     words = list(items)

@@ -13,7 +13,9 @@ from topocomm.topology.presets import PRESETS
 
 def compiled(machine, deterministic=False, algorithm="tree", nbytes=16 << 20, collective="all_reduce"):
     plan = topocomm.plan(machine, algorithm, nbytes=nbytes, collective=collective)
-    return Compiler(deterministic).staged(plan, Placement(machine.gpus), 128 << 20)[0]
+    return Compiler(deterministic).staged(
+        plan, Placement(machine.gpus, 0 if plan.collective.rooted else None), 128 << 20
+    )[0]
 
 
 @pytest.fixture(scope="module")

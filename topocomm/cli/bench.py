@@ -7,7 +7,9 @@ import typer
 from topocomm.cli import options
 
 
+@options.with_machine_flags
 def bench(
+    flags: options.MachineFlags,
     least: Annotated[str | None, typer.Option("-b", "--minbytes", metavar="SIZE", help="Default: 32M.")] = None,
     most: Annotated[str | None, typer.Option("-e", "--maxbytes", metavar="SIZE", help="Default: 32M.")] = None,
     factor: Annotated[int, typer.Option("-f", "--stepfactor", min=2, help="From one size to the next.")] = 2,
@@ -24,9 +26,6 @@ def bench(
     algorithm: Annotated[str | None, typer.Option(metavar="A,B", help="One or several. Default: auto.")] = None,
     collective: options.CollectiveFlag = "all_reduce",
     deterministic: Annotated[bool, typer.Option("--deterministic", help="Add the ranks left to right.")] = False,
-    topology: options.TopologyFlag = None,
-    gpus: options.GpusFlag = None,
-    gpu_model: options.GpuModelFlag = None,
     as_json: options.JsonFlag = False,
 ) -> None:
     """Time a collective and check its results, with the flags and columns of nccl-tests."""
@@ -36,7 +35,7 @@ def bench(
     cases = bench_setup.cases(collective, bench_setup.sizes(least, most, factor, step), datatype, op, root)
     if path is not None:
         output.check_writable(path)
-    devices, machine = bench_setup.ranks(device, ranks, topology, gpus, gpu_model)
+    devices, machine = bench_setup.ranks(device, ranks, flags)
     algorithms = [None] if algorithm is None else [name.strip() for name in algorithm.split(",")]
     rounds = Rounds(timed, warm_up, checked)
     document = bench_run.run(cases, devices, machine, algorithms, deterministic or None, rounds, table=not as_json)

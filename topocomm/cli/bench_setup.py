@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,10 +12,9 @@ from topocomm.cli import options
 from topocomm.collectives import Collective
 from topocomm.communicator.devices import Device, seat
 from topocomm.errors import ArgumentError, ArgumentTypeError, DeviceError, TopologyError
-from topocomm.planning.planner import check_choice
 from topocomm.runtime import arithmetic
 from topocomm.runtime.cuda import api
-from topocomm.text import counted, format_size, listing, parse_size
+from topocomm.text import check_choice, counted, format_size, listing, parse_size
 from topocomm.topology.layout import MAX_GPUS
 from topocomm.topology.machine import Topology
 from topocomm.tuning.measure import Case
@@ -65,9 +65,7 @@ def cases(collective: str, nbytes: Sequence[int], datatype: str, op: str, root: 
     return found
 
 
-def ranks(
-    device: str | None, count: int | None, source: str | None, gpus: str | None, gpu_model: str | None
-) -> tuple[list[Device], Topology | None]:
+def ranks(device: str | None, count: int | None, flags: options.MachineFlags) -> tuple[list[Device], Topology | None]:
     if device is None:
         device = "cuda" if _has_gpus() else "cpu"
         if device == "cpu":
@@ -75,12 +73,12 @@ def ranks(
     check_choice("device", device, ("cpu", "cuda"))
     if count is not None and count > MAX_GPUS:
         raise ArgumentError(f"-g is {count}. A communicator has at most {MAX_GPUS} ranks.")
-    source = settings.topology() if source is None else source
+    flags = replace(flags, topology=flags.topology or settings.topology())
     if device == "cuda":
-        return _on_gpus(count, source, gpus, gpu_model)
-    if source is None and gpus is None and count is not None:
+        return _on_gpus(count, flags)
+    if flags == options.MachineFlags() and count is not None:
         return ["cpu"] * count, None
-    machine = options.load_topology(HOST_PRESET if source is None else source, gpus, gpu_model)
+    machine = replace(flags, topology=flags.topology or HOST_PRESET).load()
     machine = machine.select(_first(machine.gpus, count))
     return ["cpu"] * len(machine.gpus), machine
 
@@ -108,17 +106,16 @@ def _has_gpus() -> bool:
     return True
 
 
-def _on_gpus(
-    count: int | None, source: str | None, gpus: str | None, gpu_model: str | None
-) -> tuple[list[Device], Topology | None]:
+def _on_gpus(count: int | None, flags: options.MachineFlags) -> tuple[list[Device], Topology | None]:
     ordinals = list(range(api.device_count()))
-    if gpus is not None:
+    if flags.gpus is not None:
         ordinal_of = dict(zip(seat(ordinals, None).gpus, ordinals, strict=True))
-        wanted = options.parse_gpus(gpus)
+        wanted = options.parse_gpus(flags.gpus)
         if missing := [gpu for gpu in wanted if gpu not in ordinal_of]:
             raise TopologyError(f"CUDA does not see GPU {missing[0]}. It sees nvidia-smi's {listing(ordinal_of)}.")
         ordinals = [ordinal_of[gpu] for gpu in wanted]
-    machine = None if source is None and gpu_model is None else options.load_topology(source, None, gpu_model)
+    whole = replace(flags, gpus=None)
+    machine = None if whole == options.MachineFlags() else whole.load()
     return list(_first(ordinals, count)), machine
 
 

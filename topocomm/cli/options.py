@@ -1,26 +1,75 @@
 """Flags that several commands share."""
 
-from typing import TYPE_CHECKING, Annotated
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from topocomm import settings
 from topocomm.errors import ArgumentError
+from topocomm.text import check_choice
 
 if TYPE_CHECKING:
     from topocomm.topology.machine import Topology
 
-TopologyFlag = Annotated[
-    str | None,
-    typer.Option("--topology", metavar="PRESET|FILE|-", help="The machine. Default: this one, through NVML."),
-]
-GpusFlag = Annotated[
-    str | None, typer.Option("--gpus", metavar="0,1,2,4", help="Only these GPUs, by nvidia-smi index.")
-]
-GpuModelFlag = Annotated[str | None, typer.Option("--gpu-model", metavar="NAME", help="Such as v100, a100 or rtx4090.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 OutputFlag = Annotated[str | None, typer.Option("-o", "--output", metavar="FILE", help="Write to a file.")]
 CollectiveFlag = Annotated[str, typer.Option("--collective", metavar="NAME", help="all_reduce, reduce or broadcast.")]
+FORMAT_HELP = "Default: by the suffix of -o, else table."
+
+
+def _flag(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
+
+
+@dataclass(frozen=True)
+class MachineFlags:
+    topology: Annotated[str | None, _flag("PRESET|FILE|-", "The machine. Default: this one, through NVML.")] = None
+    gpus: Annotated[str | None, _flag("0,1,2,4", "Only these GPUs, by nvidia-smi index.")] = None
+    gpu_model: Annotated[str | None, _flag("NAME", "Such as v100, a100 or rtx4090.")] = None
+    nvlink_speed: Annotated[float | None, _flag("GB/S", "Of one lane, in one direction.")] = None
+    pcie_generation: Annotated[int | None, _flag("1-6", "Of every PCIe link.")] = None
+    fabric: Annotated[str | None, _flag("switch|mesh", "Whether NVLinks lead to an NVSwitch.")] = None
+    peer_access: Annotated[str | None, _flag("all|socket|nvlink|none", "Which pairs have it.")] = None
+
+    def load(self) -> "Topology":
+        from topocomm.topology.machine import Topology
+
+        chosen = None if self.gpus is None else parse_gpus(self.gpus)
+        machine = Topology.load(
+            settings.topology() if self.topology is None else self.topology,
+            gpu_model=self.gpu_model,
+            nvlink_speed=self.nvlink_speed,
+            pcie_generation=self.pcie_generation,
+            fabric=self.fabric,
+            peer_access=self.peer_access,
+        )
+        return machine if chosen is None else machine.select(chosen)
+
+
+def with_machine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of `MachineFlags` in place of a command's first parameter."""
+    shared = list(inspect.signature(MachineFlags).parameters.values())
+    parameters = [*shared, *list(inspect.signature(command).parameters.values())[1:]]
+
+    def run(**given: Any) -> None:
+        command(MachineFlags(**{each.name: given.pop(each.name) for each in shared}), **given)
+
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def output_format(form: str | None, as_json: bool, path: str | None, choices: tuple[str, ...]) -> str:
+    if as_json and form not in (None, "json"):
+        raise ArgumentError(f"--json and --format {form} ask for different things. Keep one.")
+    suffix = (path or "").rpartition(".")[2].lower()
+    form = "json" if as_json else form or (suffix if suffix in choices else choices[0])
+    check_choice("format", form, choices)
+    return form
 
 
 def parse_gpus(text: str) -> list[int]:
@@ -33,11 +82,3 @@ def parse_gpus(text: str) -> list[int]:
             raise ArgumentError(f"--gpus is {text!r}. List nvidia-smi's indices, as in 0,1,2,4 or 0-3.")
         gpus += range(int(first), int(last) + 1)
     return gpus
-
-
-def load_topology(source: str | None, gpus: str | None, gpu_model: str | None) -> "Topology":
-    from topocomm.topology.machine import Topology
-
-    chosen = None if gpus is None else parse_gpus(gpus)
-    machine = Topology.load(settings.topology() if source is None else source, gpu_model=gpu_model)
-    return machine if chosen is None else machine.select(chosen)

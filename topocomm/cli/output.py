@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 _SIMPLE_LIST = re.compile(r"\[\n\s+((?:[^\[\]{}\n]+\n\s+)*?[^\[\]{}\n]+)\n\s*\]")
-_UNWRAPPED_WIDTH = 1000
+_UNWRAPPED_WIDTH = 2000
+_PLAIN_LINES = str.maketrans("├└│─", "|`|-")
 
 
 def as_json(document: dict[str, Any]) -> str:
@@ -42,6 +43,7 @@ def write(text: str, path: str | None) -> None:
     """A file appears whole or not at all."""
     if path is None or path == "-":
         encoding = sys.stdout.encoding or "utf-8"
+        text = text if encoding.lower().startswith("utf") else text.translate(_PLAIN_LINES)
         sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
         return
     try:

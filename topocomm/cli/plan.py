@@ -12,10 +12,9 @@ if TYPE_CHECKING:
     from topocomm.planning.plan import Plan
 
 
+@options.with_machine_flags
 def plan(
-    topology: options.TopologyFlag = None,
-    gpus: options.GpusFlag = None,
-    gpu_model: options.GpuModelFlag = None,
+    flags: options.MachineFlags,
     algorithm: Annotated[str, typer.Option(metavar="NAME", help="kl, backtrack, or tree for the better.")] = "tree",
     size: Annotated[str | None, typer.Option(metavar="BYTES", help="Such as 64K. Default: a large message.")] = None,
     links: Annotated[str, typer.Option(metavar="all|nvlink", help="The links that trees may use.")] = "all",
@@ -28,9 +27,9 @@ def plan(
     """Show the trees that a collective runs on, and their modelled speed."""
     from topocomm.planning import planner
 
-    planner.check_choice("format", form, ("table", "json"))
+    form = options.output_format(form, as_json, path, ("table", "json"))
     nbytes = None if size is None else parse_size(size)
-    machine = options.load_topology(topology, gpus, gpu_model)
+    machine = flags.load()
     found = planner.plan(machine, algorithm, links, nbytes, collective=collective, root=root)
     if as_json or form == "json":
         output.write(output.as_json(found.to_dict()), path)

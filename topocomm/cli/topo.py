@@ -1,24 +1,44 @@
 """`topocomm topo`."""
 
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
 from topocomm.cli import options, output
-from topocomm.text import printable
+from topocomm.errors import ArgumentError
 
 
+@options.with_machine_flags
 def topo(
-    topology: options.TopologyFlag = None,
-    gpus: options.GpusFlag = None,
-    gpu_model: options.GpuModelFlag = None,
+    machine: options.MachineFlags,
+    source: Annotated[str | None, typer.Argument(metavar="[PRESET|FILE|-]", help="The same as --topology.")] = None,
+    form: Annotated[
+        str | None, typer.Option("--format", metavar="table|json|svg|dot", help=options.FORMAT_HELP)
+    ] = None,
     as_json: options.JsonFlag = False,
     path: options.OutputFlag = None,
+    presets: Annotated[bool, typer.Option("--presets", help="List the presets.")] = False,
 ) -> None:
-    """Show the GPUs and the links between them."""
-    machine = options.load_topology(topology, gpus, gpu_model)
-    document = machine.to_dict()
-    if as_json:
-        output.write(output.as_json(document), path)
+    """Show the GPUs, the links between them, and what limits them."""
+    from topocomm.topology.machine import graph_of, layout_of
+    from topocomm.topology.presets import PRESETS
+
+    if presets:
+        output.write("".join(f"{name:15}{preset.description}\n" for name, preset in PRESETS.items()), path)
         return
-    names = [f"GPU{gpu}" for gpu in machine.gpus]
-    rows = [["", *names], *([name, *row] for name, row in zip(names, document["matrix"], strict=True))]
-    lines = [machine.name, *("".join(cell.ljust(7) for cell in row) for row in rows)]
-    lines += [f"Assumed: {text}" for text in document["assumptions"].values()] + document["warnings"]
-    output.show(map(printable, lines), path)
+    if source is not None and machine.topology is not None:
+        raise ArgumentError("The machine is named twice: as an argument and by --topology. Keep one.")
+    form = options.output_format(form, as_json, path, ("table", "json", "svg", "dot"))
+    topology = (machine if source is None else replace(machine, topology=source)).load()
+    layout, graph = layout_of(topology), graph_of(topology)
+    if form == "json":
+        output.write(output.as_json(topology.to_dict()), path)
+    elif form == "table":
+        from topocomm.cli.drawing import terminal
+
+        output.show(terminal.machine(layout, graph), path)
+    else:
+        from topocomm.cli.drawing import dot, svg
+
+        output.write(svg.machine(layout, graph) if form == "svg" else dot.machine(layout), path)

@@ -13,7 +13,7 @@ from topocomm.text import counted, listing
 from topocomm.topology.assumptions import Hints, complete
 from topocomm.topology.builder import LayoutBuilder, bus_id
 from topocomm.topology.layout import MAX_GPUS, Gpu, pair
-from topocomm.topology.machine import Topology, layout_of
+from topocomm.topology.machine import Topology, discover, layout_of
 from topocomm.topology.sources import Source
 
 Device = int | str
@@ -98,7 +98,7 @@ def _by_bus_id(ordinals: Sequence[int], machine: Topology) -> tuple[int, ...] | 
 
 def _discover(ordinals: Sequence[int]) -> tuple[Topology, tuple[int, ...]]:
     try:
-        machine = Topology.load()
+        machine = discover(Hints())
         if gpus := _by_bus_id(ordinals, machine):
             return machine, gpus
         problem = "NVML does not list every CUDA device."

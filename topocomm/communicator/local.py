@@ -14,13 +14,13 @@ from topocomm.communicator.devices import Device, seat
 from topocomm.communicator.prepared import PreparedCalls
 from topocomm.communicator.work import Work, checked_timeout
 from topocomm.errors import ArgumentError, CollectiveTimeoutError, DeviceError, TopocommError
-from topocomm.planning.planner import ALGORITHMS, Planner, check_choice, checked_root
+from topocomm.planning.planner import ALGORITHMS, Planner, checked_root
 from topocomm.runtime import arithmetic
 from topocomm.runtime.cuda.engine import CudaEngine
 from topocomm.runtime.cuda.resources import ARENA_BYTES
 from topocomm.runtime.engine import Engine, Message
 from topocomm.runtime.host.engine import HostEngine
-from topocomm.text import listing
+from topocomm.text import check_choice, listing
 from topocomm.topology.machine import Topology, layout_of
 from topocomm.topology.sources import Source
 

@@ -57,12 +57,6 @@ def _nvlink_pairs(topology: Topology) -> set[Edge]:
     return {two for two in permutations(topology.gpus, 2) if graph.lanes(*two) and peer_access[pair(*two)]}
 
 
-def nvlink_islands(topology: Topology) -> list[list[int]]:
-    graph: nx.Graph[int] = nx.Graph(_nvlink_pairs(topology))
-    graph.add_nodes_from(topology.gpus)
-    return sorted(sorted(island) for island in nx.connected_components(graph))
-
-
 def _network(topology: Topology, pairs: Iterable[Edge]) -> Network:
     return Network(topology.gpus, {two: graph_of(topology).route(*two) for two in sorted(pairs)})
 
@@ -72,7 +66,7 @@ def all_links(topology: Topology) -> Network:
 
 
 def nvlink_only(topology: Topology) -> Network:
-    islands = nvlink_islands(topology)
+    islands = graph_of(topology).nvlink_islands()
     if len(islands) > 1:
         raise TopologyError(
             f"NVLink does not connect these GPUs: it leaves the groups {listing(f'[{ranges(i)}]' for i in islands)}. "
@@ -83,6 +77,6 @@ def nvlink_only(topology: Topology) -> Network:
 
 def nvlink_first(topology: Topology) -> Network:
     """NVLink inside each island, and PCIe from one island to another."""
-    island_of = {gpu: number for number, island in enumerate(nvlink_islands(topology)) for gpu in island}
+    island_of = {gpu: number for number, island in enumerate(graph_of(topology).nvlink_islands()) for gpu in island}
     crossing = {(one, other) for one, other in permutations(topology.gpus, 2) if island_of[one] != island_of[other]}
     return _network(topology, _nvlink_pairs(topology) | crossing)

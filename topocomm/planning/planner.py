@@ -10,7 +10,7 @@ from topocomm.errors import ArgumentError, ArgumentTypeError
 from topocomm.planning import backtrack, kernighan_lin, multiroot, network
 from topocomm.planning.plan import Plan
 from topocomm.planning.tree import Tree
-from topocomm.text import listing
+from topocomm.text import check_choice
 from topocomm.topology.machine import Topology
 
 _SEARCHES: dict[str, multiroot.Search] = {"backtrack": backtrack.search, "kl": kernighan_lin.search}
@@ -18,11 +18,6 @@ ALGORITHMS = ("auto", "tree", *sorted(_SEARCHES, reverse=True))
 LINKS = ("all", "nvlink")
 # More trees from one root than this add steps and no bandwidth.
 _MAX_ROOTED_TREES = 8
-
-
-def check_choice(subject: str, value: object, choices: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ArgumentError(f"The {subject} {value!r} is not available. Choose {listing(choices, 'or')}.")
 
 
 class Planner:

@@ -34,7 +34,7 @@ class ContradictionError(TopologyError):
 @dataclass
 class Evidence:
     gpus: Sequence[int]
-    stated: Mapping[Pair, Distance]
+    stated: Mapping[Pair, Distance] = field(default_factory=dict)
     # Weaker signs for pairs whose label is hidden behind NV#, such as a NIC that is close to both.
     suggested: Mapping[Pair, Distance] = field(default_factory=dict)
     numa_nodes: Mapping[int, int] = field(default_factory=dict)

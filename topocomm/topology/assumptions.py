@@ -1,15 +1,14 @@
 """Fills in what a source does not say, and records each guess."""
 
-import math
 from dataclasses import dataclass, replace
 from itertools import combinations
 
 from topocomm.errors import TopologyError
 from topocomm.text import listing
-from topocomm.topology import hardware
+from topocomm.topology import fabric, hardware
 from topocomm.topology.graph import Graph
 from topocomm.topology.hardware import GPU_MODELS, GpuModel
-from topocomm.topology.layout import NVSWITCH, Connection, Gpu, Layout, Medium, Node, NodeKind, Origin, Pair, pair
+from topocomm.topology.layout import NVSWITCH, UNDECIDED, Connection, Gpu, Layout, Medium, Origin, Pair, pair
 
 FABRICS = ("switch", "mesh")
 PEER_ACCESS = {
@@ -72,7 +71,7 @@ def _with_models(layout: Layout, hints: Hints) -> Layout:
         return replace(layout, gpus=tuple(gpus))
     guess = _guess_model(layout)
     layout = replace(layout, gpus=tuple(replace(gpu, model=gpu.model or guess) for gpu in gpus))
-    reason = "the source does not name a known one" if guess == "generic" else "going by the NVLink lanes"
+    reason = "the source does not name a known one" if guess == "generic" else "going by the links"
     return _assuming(layout, "gpu_model", f"GPU model {guess}: {reason}.")
 
 
@@ -97,93 +96,37 @@ def _guess_model(layout: Layout) -> str:
     graph, ids = Graph(layout), [gpu.id for gpu in layout.gpus]
     rows = [[lanes for other in ids if other != gpu and (lanes := graph.lanes(gpu, other))] for gpu in ids]
     widest = max((lanes for row in rows for lanes in row), default=0)
+    if any(each.medium is Medium.C2C for each in layout.connections):
+        return "gb200" if widest == GPU_MODELS["gb200"].nvlink_lanes and len(ids) > 2 else "gh200"
     if not widest:
         return "generic"
-    if widest == 4 and all(len(row) <= 1 for row in rows):
+    if all(len(row) <= 1 for row in rows) and widest == 4:
         return "a6000"
     if widest == 1 and all(len(row) <= 4 for row in rows):
         return "p100"
-    switched = NVSWITCH in graph.kinds or _looks_switched(layout, lanes_each=None)
+    most = max(model.nvlink_lanes for model in GPU_MODELS.values())
+    switched = NVSWITCH in graph.kinds or (fabric.is_ambiguous(layout) and fabric.most_lanes(layout) > most)
     total = widest if switched else max(sum(row) for row in rows)
     return next((key for key in ("v100", "a800", "a100") if total <= GPU_MODELS[key].nvlink_lanes), "h100")
 
 
-def _direct_lanes(layout: Layout) -> list[Connection]:
-    gpus = {gpu.node for gpu in layout.gpus}
-    return [each for each in layout.connections if gpus.issuperset(each.ends)]
-
-
-def _is_clique(layout: Layout) -> bool:
-    return len(layout.gpus) > 1 and len(_direct_lanes(layout)) == math.comb(len(layout.gpus), 2)
-
-
-def _ports(direct: list[Connection]) -> dict[str, Connection]:
-    """Each GPU's widest connection. Behind a switch, that is its port."""
-    return {end: each for each in sorted(direct, key=lambda each: each.lanes or 0) for end in each.ends}
-
-
-def _fits_a_switch(layout: Layout) -> bool:
-    """Whether every pair has the lanes of its narrower port, as pairs behind a switch do."""
-    direct = _direct_lanes(layout)
-    ports = _ports(direct)
-    return _is_clique(layout) and all(each.lanes == min(ports[end].lanes or 0 for end in each.ends) for each in direct)
-
-
-def _looks_switched(layout: Layout, lanes_each: int | None) -> bool:
-    """Whether a matrix shows more lanes than a GPU has, which means that they are the same lanes for every peer."""
-    if len(layout.gpus) < 3 or not _fits_a_switch(layout):
-        return False
-    direct = _direct_lanes(layout)
-    most = max(sum(each.lanes or 0 for each in direct if gpu.node in each.ends) for gpu in layout.gpus)
-    return most > (lanes_each or max(model.nvlink_lanes for model in GPU_MODELS.values()))
-
-
 def _with_fabric(layout: Layout, hints: Hints) -> Layout:
-    """A matrix shows a switch as a clique. Readers of matrices say so with an assumption on the fabric."""
-    switched = any(node.kind is NodeKind.NVSWITCH for node in layout.nodes)
+    switched = any(node.name == NVSWITCH for node in layout.nodes)
     if hints.fabric is not None:
         layout = _assuming(layout, "fabric", None)
         if switched == (hints.fabric == "switch"):
             return layout
-        return _as_mesh(layout) if switched else _as_switch(layout)
-    if "fabric" not in layout.assumptions or (layout.assumptions["fabric"] and hints.gpu_model is None):
+        return fabric.as_mesh(layout) if switched else fabric.as_switch(layout)
+    # A saved guess stands, unless the model that it rested on has changed.
+    if "fabric" not in layout.assumptions or (layout.assumptions["fabric"] != UNDECIDED and hints.gpu_model is None):
         return layout
-    layout = _as_mesh(layout) if switched else layout
-    if len(layout.gpus) < 3 or not _fits_a_switch(layout):
+    layout = fabric.as_mesh(layout) if switched else layout
+    if not fabric.is_ambiguous(layout):
         return _assuming(layout, "fabric", None)
-    if _looks_switched(layout, _model(layout.gpus[0]).nvlink_lanes):
+    if fabric.most_lanes(layout) > (_model(layout.gpus[0]).nvlink_lanes or GPU_MODELS["h100"].nvlink_lanes):
         text = "NVSwitch: a direct mesh would need more lanes than these GPUs have."
-        return _assuming(_as_switch(layout), "fabric", text)
+        return _assuming(fabric.as_switch(layout), "fabric", text)
     return _assuming(layout, "fabric", "A direct NVLink mesh: the GPUs have enough lanes for one.")
-
-
-def _as_switch(layout: Layout) -> Layout:
-    if not _fits_a_switch(layout):
-        raise TopologyError(
-            "The fabric cannot be a switch: behind one, NVLink joins every pair of GPUs with all their lanes."
-        )
-    direct = _direct_lanes(layout)
-    widest = _ports(direct)
-    ports = [replace(widest[gpu.node], ends=(gpu.node, NVSWITCH)) for gpu in layout.gpus]
-    replaced = set(direct)
-    return replace(
-        layout,
-        nodes=(*layout.nodes, Node(NVSWITCH, NodeKind.NVSWITCH)),
-        connections=(*(each for each in layout.connections if each not in replaced), *ports),
-    )
-
-
-def _as_mesh(layout: Layout) -> Layout:
-    ports = [each for each in layout.connections if NVSWITCH in each.ends]
-    direct = [
-        replace(min(one, other, key=lambda port: port.lanes or 0), ends=(one.ends[0], other.ends[0]))
-        for one, other in combinations(ports, 2)
-    ]
-    return replace(
-        layout,
-        nodes=tuple(node for node in layout.nodes if node.name != NVSWITCH),
-        connections=(*(each for each in layout.connections if NVSWITCH not in each.ends), *direct),
-    )
 
 
 def _with_rates(layout: Layout, hints: Hints) -> Layout:
@@ -191,6 +134,8 @@ def _with_rates(layout: Layout, hints: Hints) -> Layout:
     stated = [each.generation for each in layout.connections if each.generation and each.ends[0] in models]
     generation = hints.pcie_generation or max(stated or [model.pcie_generation for model in models.values()])
     lane_origin = Origin.ASSUMED if "gpu_model" in layout.assumptions else Origin.NOMINAL
+    # POWER's memory and socket links are a generation ahead of its GPUs' PCIe.
+    power = any(each.medium is Medium.NVLINK and each.ends[1].startswith("numa") for each in layout.connections)
     guesses: dict[str, str] = {}
 
     def nvlink(each: Connection) -> Connection:
@@ -223,9 +168,10 @@ def _with_rates(layout: Layout, hints: Hints) -> Layout:
         if each.gb_per_s is not None or each.medium is Medium.ON_CHIP:
             return each
         if each.medium is Medium.C2C:
-            return replace(each, gb_per_s=hardware.C2C_GB_PER_S)
+            sharing = sum(other.medium is Medium.C2C and other.ends[1] == each.ends[1] for other in layout.connections)
+            return replace(each, gb_per_s=hardware.C2C_GB_PER_S / sharing, origin=lane_origin)
         guesses["host"] = "Memory and socket links have the rates that are usual with this PCIe generation."
-        return replace(each, gb_per_s=hardware.host_gb_per_s(each.medium, generation), origin=Origin.ASSUMED)
+        return replace(each, gb_per_s=hardware.host_gb_per_s(each.medium, generation + power), origin=Origin.ASSUMED)
 
     connections = tuple(fill(each) for each in layout.connections)
     layout = replace(layout, connections=connections, assumptions={**layout.assumptions, **guesses})

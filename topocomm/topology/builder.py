@@ -82,6 +82,19 @@ class LayoutBuilder:
         ends = (gpu_node(gpu), self._numa_node_of(gpu))
         self._connections.append(Connection(ends, Medium.NVLINK, lanes, lane_gb_per_s=lane_gb_per_s))
 
+    def nvlinks(self, ends: Mapping[int, Counter[int | str]], speeds: Mapping[int, float | None]) -> None:
+        """From each GPU's count of lanes to every far end: a GPU, "switch" or "cpu"."""
+        for first, second in combinations(sorted(ends), 2):
+            # A lane works only if it is up at both ends.
+            if count := min(ends[first][second], ends[second][first]):
+                speed = min(filter(None, (speeds.get(first), speeds.get(second))), default=None)
+                self.nvlink(first, second, count, speed)
+        for gpu, counts in sorted(ends.items()):
+            if counts["switch"]:
+                self.nvswitch_port(gpu, counts["switch"], speeds.get(gpu))
+            if counts["cpu"]:
+                self.cpu_nvlink(gpu, counts["cpu"], speeds.get(gpu))
+
     def cpu_c2c(self, gpu: int, gb_per_s: float | None = None, origin: Origin = Origin.NOMINAL) -> None:
         ends = (gpu_node(gpu), self._numa_node_of(gpu))
         self._connections.append(Connection(ends, Medium.C2C, gb_per_s=gb_per_s, origin=origin))
@@ -112,7 +125,7 @@ class LayoutBuilder:
             return stated
         nodes = sorted(self._sockets)
         if len(nodes) > 1:
-            self.assumptions["sockets"] = "Two CPU sockets, which share the NUMA nodes evenly."
+            self.assumptions["sockets"] = "Two CPU sockets, with the lower half of the NUMA nodes on the first."
         return _halves(nodes)
 
     def _numbered(self, prefix: str, kind: NodeKind, bus_id: str | None = None) -> str:
@@ -135,7 +148,7 @@ class LayoutBuilder:
 
 def _halves(numa_nodes: Sequence[int]) -> dict[int, int]:
     """Sockets for NUMA nodes: firmware numbers the nodes socket by socket, and GPU servers have at most two."""
-    return {node: 2 * position // len(numa_nodes) for position, node in enumerate(numa_nodes)}
+    return {node: 2 * node >> max(1, max(numa_nodes).bit_length()) for node in numa_nodes}
 
 
 def bus_id(text: str) -> str | None:
@@ -144,5 +157,7 @@ def bus_id(text: str) -> str | None:
     try:
         domain, bus, device, function = (int(field, 16) for field in fields)
     except ValueError:
+        return None
+    if min(domain, bus, device, function) < 0 or len(text) > 32:
         return None
     return f"{domain:04x}:{bus:02x}:{device:02x}.{function:x}"

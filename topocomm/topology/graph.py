@@ -78,6 +78,15 @@ class Graph:
         path = self.nvlink_path(first, second) or []
         return min((self._connections[hop].lanes or 0 for hop in pairwise(path)), default=0)
 
+    def nvlink_islands(self) -> list[list[int]]:
+        """The groups of GPUs that usable NVLinks connect."""
+        islands = {gpu.id: [gpu.id] for gpu in self._layout.gpus}
+        for (first, second), allowed in self._layout.peer_access.items():
+            if allowed and islands[first] is not islands[second] and self.lanes(first, second):
+                joined = sorted(islands[first] + islands[second])
+                islands.update(dict.fromkeys(joined, joined))
+        return [island for gpu, island in sorted(islands.items()) if gpu == island[0]]
+
     def distance(self, first: int, second: int) -> Distance:
         ours, theirs = self.ancestors(gpu_node(first)), self.ancestors(gpu_node(second))
         shared = next((node for node in ours if node in theirs), None)
@@ -106,6 +115,11 @@ class Graph:
             memory = [self.memory(up[-2]), *up[-2:]]
             path = _joined(up, memory) + _joined(memory, down)[1:]
         return tuple(self._links[hop] for hop in pairwise(path) if hop in self._links)
+
+    def pair_gb_per_s(self, source: int, target: int) -> float:
+        """What one pipelined copy gets on an idle machine."""
+        route = self.route(source, target)
+        return min(link.bytes_per_second / route.count(link) for link in route) / 1e9
 
     def _toward_socket(self, gpu: int) -> list[str]:
         chain = self.ancestors(gpu_node(gpu))

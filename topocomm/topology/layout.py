@@ -5,7 +5,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 MAX_GPUS = 64
+MAX_ID = 9999
+MAX_LANES = 999
 NVSWITCH = "nvswitch"
+# A reader's assumption on the fabric, when its source shows a switch as links between all pairs.
+UNDECIDED = ""
 
 Pair = tuple[int, int]
 

@@ -11,6 +11,7 @@ from topocomm.errors import TopologyError
 from topocomm.text import counted, listing
 from topocomm.topology import document, sources
 from topocomm.topology.assumptions import Hints, complete
+from topocomm.topology.builder import bus_id
 from topocomm.topology.graph import Graph
 from topocomm.topology.layout import Layout, Medium
 
@@ -32,15 +33,13 @@ class Topology:
         fabric: str | None = None,
         peer_access: str | None = None,
     ) -> "Topology":
-        """This machine, through NVML; or a preset, the path of a saved file, or `-` for standard input.
+        """This machine's visible GPUs, through NVML; or a preset, a saved file's path, or `-` for standard input.
 
         The keywords override the source, and replace what would be assumed: `nvlink_speed` is the GB/s of one lane in
         one direction, `fabric` is `switch` or `mesh`, and `peer_access` is `all`, `socket`, `nvlink` or `none`.
         """
-        if source is None and settings.peer_access_disabled():
-            peer_access = "none"
         hints = Hints(gpu_model, nvlink_speed, pcie_generation, fabric, peer_access)
-        return cls(complete(sources.read(source), hints))
+        return _visible(discover(hints)) if source is None else cls(complete(sources.read(source), hints))
 
     @property
     def name(self) -> str:
@@ -101,6 +100,31 @@ class Topology:
 
     def __repr__(self) -> str:
         return f"<Topology {self.name!r}: {counted(len(self.gpus), 'GPU')}>"
+
+
+def discover(hints: Hints) -> Topology:
+    """Every GPU that NVML shows, whatever CUDA_VISIBLE_DEVICES says."""
+    from topocomm.topology.readers import nvml
+
+    layout = nvml.read()
+    if settings.peer_access_disabled():
+        hints = replace(hints, peer_access="none")
+        layout = replace(layout, warnings=(*layout.warnings, "NCCL_P2P_DISABLE switches peer access off."))
+    return Topology(complete(layout, hints))
+
+
+def _visible(machine: Topology) -> Topology:
+    if not settings.hides_gpus():
+        return machine
+    from topocomm.topology.visibility import visible_bus_ids
+
+    layout, addresses = machine._layout, visible_bus_ids()
+    if addresses == []:
+        raise TopologyError("CUDA_VISIBLE_DEVICES hides every GPU. Unset it, or pass --topology (topology= in Python).")
+    if visible := [gpu.id for gpu in layout.gpus if gpu.bus_id and gpu.bus_id in map(bus_id, addresses or ())]:
+        return machine.select(visible)
+    warning = "CUDA does not say which GPUs CUDA_VISIBLE_DEVICES leaves, so all are shown."
+    return Topology(replace(layout, warnings=(*layout.warnings, warning)))
 
 
 def layout_of(topology: Topology) -> Layout:

@@ -79,6 +79,9 @@ PRESETS = {
         "all",
         switch_lanes=6,
     ),
+    "dgx-station": Preset(
+        "DGX Station with 4 V100", "v100", [[[(0, 1), (2, 3)]]], "all", _mesh(1) | {(0, 3): 2, (1, 2): 2}
+    ),
     "hgx-a100": Preset(
         "HGX or DGX A100: 8 GPUs on NVSwitch",
         "a100",
@@ -87,10 +90,23 @@ PRESETS = {
         switch_lanes=12,
     ),
     "hgx-h100": Preset("HGX or DGX H100: 8 GPUs on NVSwitch", "h100", _OWN_BRIDGES, "all", switch_lanes=18),
+    "hgx-b200": Preset("HGX or DGX B200: 8 GPUs on NVSwitch", "b200", _OWN_BRIDGES, "all", switch_lanes=18),
+    "sxm-v100x4": Preset("A board of 4 V100 in a full mesh", "v100", _TWO_AND_TWO, "all", _mesh(2)),
+    "sxm-a100x4": Preset("HGX A100 with 4 GPUs, or DGX Station A100", "a100", _TWO_AND_TWO, "all", _mesh(4)),
+    "sxm-h100x4": Preset("HGX H100 with 4 GPUs in a full mesh", "h100", _TWO_AND_TWO, "all", _mesh(6)),
+    "power9": Preset(
+        "IBM AC922: 4 V100 with NVLink to the CPUs", "v100", _TWO_AND_TWO, "all", {(0, 1): 3, (2, 3): 3}, cpu_lanes=3
+    ),
+    "gh200x4": Preset(
+        "4 Grace Hopper superchips in a full mesh", "gh200", [[[gpu]] for gpu in range(4)], "all", _mesh(6), c2c=True
+    ),
+    "k80x8": Preset("8 K80 GPUs: four cards, each with its own switch", "k80", _SWITCHED_PAIRS, "socket"),
     "bridged-pairs": Preset(
         "4 RTX A6000 in two NVLink pairs", "a6000", [[[0], [1], [2], [3]]], "all", {(0, 1): 4, (2, 3): 4}
     ),
+    "pcie-p2p": Preset("4 RTX 4090 with peer access", "rtx4090", [[[0], [1], [2], [3]]], "all"),
     "pcie-no-p2p": Preset("4 RTX 4090 without peer access", "rtx4090", [[[0], [1], [2], [3]]], "none"),
+    "desktop-pair": Preset("2 RTX 4090 in x8 slots, without peer access", "rtx4090", [[[0, 1]]], "none", slot_lanes=8),
     "pcie-10": Preset(
         "10 L40 below two PCIe switches, with peer access", "l40", [[[(0, 1, 2, 3, 4)], [(5, 6, 7, 8, 9)]]], "all"
     ),

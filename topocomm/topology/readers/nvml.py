@@ -15,6 +15,7 @@ from topocomm.topology import hardware
 from topocomm.topology.ancestry import Distance, Evidence, grow_tree
 from topocomm.topology.builder import LayoutBuilder, bus_id, check_gpu_count
 from topocomm.topology.layout import Gpu, Layout, Pair
+from topocomm.topology.readers import pci, sysfs
 
 _REMEDY = "Pass --topology (topology= in Python) with a preset, such as dgx1-v100, or a saved `nvidia-smi topo -m`."
 
@@ -22,7 +23,8 @@ _REMEDY = "Pass --topology (topology= in Python) with a preset, such as dgx1-v10
 _MAX_LANES = 36
 _FIELD_COMMON_SPEED, _FIELD_LANE_SPEED, _FIELD_LANE_STATE = 90, 164, 165
 _FIELD_C2C_COUNT, _FIELD_C2C_STATUS, _FIELD_C2C_SPEED = 170, 171, 172
-_P2P_READ, _P2P_WRITE, _P2P_OK, _P2P_UNKNOWN = 0, 1, 0, 6
+_P2P_READ, _P2P_WRITE, _P2P_NVLINK = 0, 1, 2
+_P2P_OK, _P2P_UNKNOWN = 0, 6
 _REMOTE_GPU, _REMOTE_CPU, _REMOTE_SWITCH = 0, 1, 2
 _FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal")
 _DISTANCES = {
@@ -48,8 +50,11 @@ def read() -> Layout:
         devices, unreachable = _devices(builder)
         _add_pcie(builder, devices)
         _add_nvlinks(builder, devices, unreachable)
+        split = [each.gpu.id for each in devices if (_ask("nvmlDeviceGetMigMode", each.handle) or [0])[0]]
+        builder.warnings += [f"GPU {gpu} is in MIG mode, which allows no peer access." for gpu in split]
         for one, other in combinations(devices, 2):
-            if (verdict := _peer_access(one, other)) is not None:
+            verdict = False if one.gpu.id in split or other.gpu.id in split else _peer_access(one, other)
+            if verdict is not None:
                 builder.peer_access[one.gpu.id, other.gpu.id] = verdict
     return builder.build()
 
@@ -105,9 +110,14 @@ def _devices(builder: LayoutBuilder) -> tuple[list[_Device], int]:
         except pynvml.NVMLError as error:
             builder.warnings.append(f"GPU {index} is left out: NVML says '{error}'.")
             continue
+        name, capability = _ask("nvmlDeviceGetName", handle), _ask("nvmlDeviceGetCudaComputeCapability", handle)
+        model = hardware.recognise(name or "")
+        if model is None and (model := hardware.identify(None, capability and 10 * capability[0] + capability[1])):
+            builder.assumptions["gpu_model"] = f"GPU model {model.key}: going by the compute capability."
         gpu = Gpu(
             index,
-            name=_ask("nvmlDeviceGetName", handle),
+            name=name,
+            model=model.key if model else None,
             bus_id=_address(_ask("nvmlDeviceGetPciInfo", handle)),
             uuid=_ask("nvmlDeviceGetUUID", handle),
             cpus=ranges(_bits(_ask("nvmlDeviceGetCpuAffinity", handle, _MASK_WORDS))) or None,
@@ -127,7 +137,19 @@ def _raise_if_lost(handle: Any) -> None:
             raise
 
 
+def _slot(device: _Device) -> pci.Port:
+    """The current generation drops at idle, so take the most that the slot allows."""
+    generation = _ask("nvmlDeviceGetMaxPcieLinkGeneration", device.handle)
+    widths = (_ask(f"nvmlDeviceGet{which}PcieLinkWidth", device.handle) for which in ("Curr", "Max"))
+    lanes = next((width for width in widths if width in hardware.PCIE_WIDTHS), None)
+    return pci.Port(device.gpu.bus_id, generation if generation in hardware.PCIE_GIGATRANSFERS else None, lanes)
+
+
 def _add_pcie(builder: LayoutBuilder, devices: list[_Device]) -> None:
+    slots = [(each.gpu, _slot(each)) for each in devices]
+    if places := sysfs.places(slots):
+        pci.plant(builder, places)
+        return
     stated: dict[Pair, Distance] = {}
     for one, other in combinations(devices, 2):
         level = _ask("nvmlDeviceGetTopologyCommonAncestor", one.handle, other.handle)
@@ -143,25 +165,22 @@ def _add_pcie(builder: LayoutBuilder, devices: list[_Device]) -> None:
         cpus={each.gpu.id: each.gpu.cpus for each in devices if each.gpu.cpus},
     )
     above = grow_tree(builder, evidence)
-    for each in devices:
-        # The current generation drops at idle, so take the most that the slot allows. A narrow slot shows only in
-        # the current width.
-        generation = _ask("nvmlDeviceGetMaxPcieLinkGeneration", each.handle)
-        width = _ask("nvmlDeviceGetCurrPcieLinkWidth", each.handle) or _ask(
-            "nvmlDeviceGetMaxPcieLinkWidth", each.handle
-        )
-        known = generation if generation in hardware.PCIE_GIGATRANSFERS else None
-        builder.gpu(each.gpu, above[each.gpu.id], known, width or None)
+    for gpu, slot in slots:
+        builder.gpu(gpu, above[gpu.id], slot.generation, slot.lanes)
 
 
-def _active_lanes(device: _Device) -> list[int]:
-    """An absent lane may be inactive, unsupported or an invalid argument, and live ones may follow it."""
+def _active_lanes(device: _Device) -> list[int] | None:
+    """An absent lane may be inactive, unsupported or an invalid argument, and live ones may follow it.
 
-    def active(lane: int) -> bool:
-        state = _ask("nvmlDeviceGetNvLinkState", device.handle, lane)
-        return (_field(device, _FIELD_LANE_STATE, lane) if state is None else state) == 1
+    None if NVML answers for no lane at all.
+    """
 
-    return [lane for lane in range(_MAX_LANES) if active(lane)]
+    def state(lane: int) -> float | None:
+        answer: int | None = _ask("nvmlDeviceGetNvLinkState", device.handle, lane)
+        return _field(device, _FIELD_LANE_STATE, lane) if answer is None else answer
+
+    states = [state(lane) for lane in range(_MAX_LANES)]
+    return None if set(states) == {None} else [lane for lane, each in enumerate(states) if each == 1]
 
 
 def _lane_speed(device: _Device, lane: int) -> float | None:
@@ -177,27 +196,32 @@ def _add_nvlinks(builder: LayoutBuilder, devices: list[_Device], unreachable: in
     ends: dict[int, Counter[int | str]] = {}
     speeds: dict[int, float | None] = {}
     for device in devices:
-        lanes = _active_lanes(device)
+        if (lanes := _active_lanes(device)) is None:
+            lanes = []
+            if hardware.GPU_MODELS[device.gpu.model or "generic"].nvlink_lanes:
+                builder.assumptions["nvlink"] = "No NVLink, where NVML does not answer for it."
         ends[device.gpu.id] = Counter(_remote_end(device, lane, by_address) for lane in lanes)
         speeds[device.gpu.id] = min(filter(None, (_lane_speed(device, lane) for lane in lanes)), default=None)
-        _add_c2c(builder, device)
+        if not ends[device.gpu.id]["cpu"]:
+            _add_c2c(builder, device)
 
-    for first, second in combinations(ends, 2):
-        # A lane works only if it is up at both ends.
-        if count := min(ends[first][second], ends[second][first]):
-            builder.nvlink(first, second, count, min(filter(None, (speeds[first], speeds[second])), default=None))
     # Unknown ends are a switch only if no lane reaches a GPU. Otherwise they lead to GPUs that are hidden from us.
     direct = any(isinstance(end, int) for counts in ends.values() for end in counts)
     for gpu, counts in ends.items():
-        if counts["unknown"] and not direct and not unreachable:
+        if counts["unknown"] and not direct and not unreachable and _may_have_a_switch(devices):
             builder.assumptions["nvlink_ends"] = "NVLink lanes whose far end NVML does not name lead to an NVSwitch."
             counts["switch"] += counts.pop("unknown")
-        if counts["switch"]:
-            builder.nvswitch_port(gpu, counts["switch"], speeds[gpu])
-        if counts["cpu"]:
-            builder.cpu_nvlink(gpu, counts["cpu"], speeds[gpu])
         if unused := counts["hidden"] + counts["unknown"]:
             builder.warnings.append(f"GPU {gpu} has {counted(unused, 'NVLink lane')} to devices that are not visible.")
+    builder.nvlinks(ends, speeds)
+
+
+def _may_have_a_switch(devices: list[_Device]) -> bool:
+    """A switch gives every pair NVLink. If NVML denies that of some pair, the lanes are direct."""
+    statuses = (
+        _ask("nvmlDeviceGetP2PStatus", one.handle, other.handle, _P2P_NVLINK) for one, other in combinations(devices, 2)
+    )
+    return all(status in (_P2P_OK, _P2P_UNKNOWN, None) for status in statuses)
 
 
 def _remote_end(device: _Device, lane: int, by_address: dict[str, int]) -> int | str:

@@ -1,0 +1,1 @@
+"""Internal: pictures of machines and plans, for the terminal, SVG and Graphviz."""
