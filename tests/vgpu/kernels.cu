@@ -38,3 +38,89 @@ KERNEL total(u64 *sum, const long *values) {
   __syncthreads();
   if (threadIdx.x < blockDim.x / 32) atomicAdd(sum, u64(of_warp[threadIdx.x]));
 }
+
+enum Mistake { kNone, kRelaxedRelease, kRelaxedAcquire, kGpuRelease, kGpuAcquire, kBlockRelease, kNoCredit, kFences };
+
+__device__ void post(u64 *flag, u64 value, long mistake) {
+  if (mistake == kFences) __threadfence_system();
+  if (mistake == kRelaxedRelease || mistake == kFences) {
+    __nv_atomic_store_n(flag, value, __NV_ATOMIC_RELAXED, __NV_THREAD_SCOPE_SYSTEM);
+  } else if (mistake == kGpuRelease) {
+    __nv_atomic_store_n(flag, value, __NV_ATOMIC_RELEASE, __NV_THREAD_SCOPE_DEVICE);
+  } else if (mistake == kBlockRelease) {
+    __nv_atomic_store_n(flag, value, __NV_ATOMIC_RELEASE, __NV_THREAD_SCOPE_BLOCK);
+  } else {
+    __nv_atomic_store_n(flag, value, __NV_ATOMIC_RELEASE, __NV_THREAD_SCOPE_SYSTEM);
+  }
+}
+
+__device__ u64 peek(u64 *flag, long mistake) {
+  if (mistake == kRelaxedAcquire || mistake == kFences) {
+    return __nv_atomic_load_n(flag, __NV_ATOMIC_RELAXED, __NV_THREAD_SCOPE_SYSTEM);
+  }
+  if (mistake == kGpuAcquire) return __nv_atomic_load_n(flag, __NV_ATOMIC_ACQUIRE, __NV_THREAD_SCOPE_DEVICE);
+  return __nv_atomic_load_n(flag, __NV_ATOMIC_ACQUIRE, __NV_THREAD_SCOPE_SYSTEM);
+}
+
+// The whole block waits. Returns false if the abort word, which may be null, was set first.
+__device__ bool await(u64 *flag, u64 value, long mistake = kNone, volatile long *abort = nullptr) {
+  bool aborted = false;
+  if (threadIdx.x == 0) {
+    while (peek(flag, mistake) < value && !(aborted = abort && *abort)) __nanosleep(100);
+    if (mistake == kFences) __threadfence_system();
+  }
+  return !__syncthreads_or(aborted);
+}
+
+struct Arena {
+  u64 ready[16], credit[16];
+  ulonglong2 inbox[16][256];
+};
+
+// In each round every thread sends the round's number to the next rank, and adds up what the previous one sends.
+KERNEL ring(Arena *own, Arena *next, Arena *previous, u64 *sums, long rounds, long mistake, volatile long *abort) {
+  int block = blockIdx.x, thread = threadIdx.x;
+  u64 sum = 0, low, high;
+  for (u64 round = 1; round <= rounds; ++round) {
+    if (mistake != kNoCredit && !await(&own->credit[block], round - 1, mistake, abort)) return;
+    asm volatile("st.volatile.v2.u64 [%0], {%1, %1};" ::"l"(&next->inbox[block][thread]), "l"(round) : "memory");
+    __syncthreads();
+    if (thread == 0) post(&next->ready[block], round, mistake);
+    if (!await(&own->ready[block], round, mistake, abort)) return;
+    asm volatile("ld.volatile.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(&own->inbox[block][thread]) : "memory");
+    sum += (low + high) / 2;
+    __syncthreads();
+    if (thread == 0) post(&previous->credit[block], round, mistake);
+  }
+  sums[block * blockDim.x + thread] = sum;
+}
+
+// Waits for one flag, copies, and sets another, for each chunk in turn. Either flag may be null.
+KERNEL forward(ulonglong2 *target, const ulonglong2 *source, long count, long chunks, u64 *before, u64 *after) {
+  for (long chunk = 0; chunk < chunks; ++chunk) {
+    if (before) await(before, chunk + 1);
+    FOR_EACH(i, count) __stcg(target + chunk * count + i, __ldcv(source + chunk * count + i));
+    __syncthreads();
+    if (after && threadIdx.x == 0) post(after, chunk + 1, kNone);
+  }
+}
+
+KERNEL every_block_writes(long *word) {
+  if (threadIdx.x == 0) *word = blockIdx.x;
+}
+
+// Notes the order in which the blocks arrive, and waits for all of them.
+KERNEL meet(u64 *count, long *order) {
+  if (threadIdx.x == 0) order[atomicAdd(count, 1)] = blockIdx.x;
+  await(count, gridDim.x);
+}
+
+__device__ u64 now() {
+  u64 nanoseconds;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+  return nanoseconds;
+}
+
+KERNEL wait_until_deadline(u64 *flag, long nanoseconds) {
+  for (u64 deadline = now() + nanoseconds; !peek(flag, kNone) && now() < deadline;) __nanosleep(100);
+}

@@ -1,6 +1,7 @@
 """Helpers for tests and programs. CuPy is imported late, because virtual GPUs must be activated first."""
 
 import functools
+import time
 from pathlib import Path
 
 import numpy
@@ -13,7 +14,7 @@ def on_device(device, values):
 
     with cupy.cuda.Device(device):
         array = cupy.asarray(values)
-        cupy.cuda.runtime.deviceSynchronize()
+        cupy.cuda.Stream.null.synchronize()
     return array
 
 
@@ -56,3 +57,35 @@ def run(name, stream, *arguments, blocks=1, threads=32):
     arguments = tuple(numpy.int64(item) if isinstance(item, int) else item for item in arguments)
     with cupy.cuda.Device(stream.device_id):
         module().get_function(name)((blocks,), (threads,), arguments, stream=stream)
+
+
+MISTAKES = ["none", "relaxed release", "relaxed acquire", "gpu release", "gpu acquire", "block release", "no credit"]
+MISTAKES.append("fences")  # No mistake, but another way to be right.
+ARENA_WORDS = 32 + 16 * 256 * 2
+
+
+def zeros(device, words):
+    return on_device(device, numpy.zeros(words, "i8"))
+
+
+def pinned(words):
+    import cupy
+
+    array = numpy.frombuffer(cupy.cuda.alloc_pinned_memory(8 * words), "i8", words)
+    array[:] = 0
+    return array
+
+
+def start_ring(stream, rank, arenas, *, rounds=3, mistake="none", abort=0, blocks=2, threads=32):
+    """Launch one rank of the `ring` kernel, and return the array that will hold its sums."""
+    sums, neighbours = zeros(stream.device_id, blocks * threads), (arenas[(rank + 1) % len(arenas)], arenas[rank - 1])
+    arguments = (arenas[rank], *neighbours, sums, rounds, MISTAKES.index(mistake), abort)
+    run("ring", stream, *arguments, blocks=blocks, threads=threads)
+    return sums
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)

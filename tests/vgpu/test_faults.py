@@ -4,5 +4,9 @@ BROKEN = "--machine dgx1-v100 --fault drop:0-1 --fault corrupt:0-2 --fault hang:
 PAIRS = [(1, 0), (0, 1), (0, 2), (0, 3)]
 
 
-def test_direct_copies_suffer(launch):
-    assert launch(BROKEN, "copies.fates", PAIRS, True).result == ["intact", "dropped", "corrupted", "hung"]
+def test_only_direct_traffic_suffers(launch):
+    direct = ["copy", "stores", "loads"]
+    assert launch(BROKEN, "copies.fates", PAIRS, ["staged copy", *direct]).result == {
+        "staged copy": ["intact"] * 4,
+        **{way: ["intact", "dropped", "corrupted", "hung"] for way in direct},
+    }

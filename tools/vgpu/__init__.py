@@ -11,6 +11,7 @@ from .inprocess import (
     has_real_gpu,
     is_active,
     link_bytes,
+    reseed,
     reset_counters,
     take_problems,
 )
@@ -23,6 +24,7 @@ __all__ = [
     "has_real_gpu",
     "is_active",
     "link_bytes",
+    "reseed",
     "reset_counters",
     "take_problems",
 ]

@@ -6,6 +6,13 @@ from pathlib import Path
 
 from . import build, faults, launcher, machine, relink
 from .errors import VgpuError
+from .options import Options
+
+
+def seconds(text: str) -> float:
+    if not 0.01 <= float(text) <= 1_000_000:
+        raise ValueError(text)
+    return float(text)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -16,6 +23,11 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--fault", action="append", default=[], help=f"one of {faults.FORMS}; may be repeated")
     parser.add_argument("--shuffle", action="store_true", help="give CUDA another order of the GPUs than NVML")
     parser.add_argument("--seed", type=int, default=0, help="seeds the scheduler and --shuffle")
+    parser.add_argument(
+        "--patience", type=seconds, default=Options.patience, metavar="SECONDS", help="polling that makes a deadlock"
+    )
+    parser.add_argument("--no-execute", action="store_true", help="count kernel launches, but do not run them")
+    parser.add_argument("--timed", action="store_true", help="make events measure a model's time")
     parser.add_argument("--report", type=Path, metavar="FILE", help="write problems and counters there, as JSON")
     parser.add_argument("--prepare", action="store_true", help="only build what is missing from the cache")
     parser.add_argument("command", nargs="*", metavar="-- COMMAND")
@@ -33,7 +45,8 @@ def main() -> int:
             relink.overlay()
             return 0
         chosen = faults.apply(machine.load(options.machine), options.fault)
-        return launcher.run(options.command, chosen, shuffle=options.shuffle, seed=options.seed, report=options.report)
+        how = Options(options.shuffle, options.seed, options.patience, not options.no_execute, options.timed)
+        return launcher.run(options.command, chosen, how, options.report)
     except (VgpuError, OSError) as error:
         print(f"vgpu: {error}", file=sys.stderr)
         return 2

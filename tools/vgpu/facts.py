@@ -9,8 +9,9 @@ import random
 import uuid
 from collections.abc import Iterator
 
-from . import routes
+from . import routes, speeds
 from .machine import Gpu, Lane, Machine
+from .options import Options
 
 Facts = Iterator[tuple[str, object]]
 
@@ -24,11 +25,15 @@ _FIELD_SPEED, _FIELD_STATE, _FIELD_VERSION = 164, 165, 166
 _FIELD_C2C_COUNT, _FIELD_C2C_STATUS, _FIELD_C2C_SPEED = 170, 171, 172
 
 
-def describe(machine: Machine, *, shuffle: bool, seed: int) -> Facts:
+def describe(machine: Machine, options: Options) -> Facts:
     indices = range(len(machine.gpus))
     yield "gpus", len(indices)
-    yield "seed", seed % 2**63
-    yield "cuda_order", _cuda_order(machine, shuffle, seed)
+    yield "seed", options.seed % 2**63
+    yield "patience_ms", round(options.patience * 1000)
+    yield "execute", int(options.execute)
+    yield "timed", int(options.timed)
+    yield "cuda_order", _cuda_order(machine, options.shuffle, options.seed)
+    yield from _paths(machine)
     for function, code in machine.nvml_errors.items():
         yield f"error.{function}", code
     for index, gpu in enumerate(machine.gpus):
@@ -45,6 +50,27 @@ def _cuda_order(machine: Machine, shuffle: bool, seed: int) -> list[int]:
     while shuffle and len(order) > 1 and order == usable:
         generator.shuffle(order)
     return order
+
+
+def _paths(machine: Machine) -> Facts:
+    """For each way that bytes can go: its nodes, and the numbers and speeds of the links that they must book."""
+    numbers: dict[speeds.Link, int] = {}
+
+    def path(name: str, route: list[str], links: dict[speeds.Link, float]) -> Facts:
+        yield f"{name}.route", route
+        yield f"{name}.links", [numbers.setdefault(link, len(numbers)) for link in links]
+        yield f"{name}.mb_per_s", list(links.values())
+
+    for index, gpu in enumerate(machine.gpus):
+        name, up = f"gpu{index}", routes.to_host(machine, index)
+        yield from path(f"{name}.{name}", [], {(name, name): max(gpu.memory_mb_per_s, 1)})
+        yield from path(f"{name}.host", up, speeds.with_host(machine, index, up))
+        yield from path(f"host.{name}", up[::-1], speeds.with_host(machine, index, up[::-1]))
+        for peer in range(len(machine.gpus)):
+            if routes.can_access_peer(machine, index, peer):
+                route = routes.to_peer(machine, index, peer)
+                yield from path(f"{name}.gpu{peer}", route, speeds.to_peer(machine, index, peer))
+                yield f"{name}.gpu{peer}.nominal_mb_per_s", round(speeds.nominal_to_peer(machine, index, peer))
 
 
 def _card(gpu: Gpu) -> Facts:
@@ -75,7 +101,6 @@ def _slot(machine: Machine, index: int) -> Facts:
     if gpu.own_numa_node:
         yield "own_numa_node", gpu.own_numa_node
     yield "cpus", list(range(gpu.socket * cpus, (gpu.socket + 1) * cpus))
-    yield "route_to_host", routes.to_host(machine, index)
     yield "max_peers", len(machine.gpus) if gpu.switch_lanes else 8
 
 
@@ -128,7 +153,5 @@ def _pair(machine: Machine, source: int, target: int) -> Facts:
     # In the order of nvmlGpuP2PCapsIndex_t: read, write, NVLink, atomics, PCI.
     for capability, supported in enumerate((peers, peers, linked, linked, over_pcie)):
         yield f"p2p{capability}", _P2P_OK if supported else refusal
-    if peers:
-        yield "route", routes.to_peer(machine, source, target)
     if fault := machine.copy_faults.get((source, target)):
         yield "fault", fault

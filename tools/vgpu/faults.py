@@ -10,7 +10,8 @@ from .machine import Machine
 
 FORMS = (
     "drop:A-B, corrupt:A-B, hang:A-B, lane-down:A-B, lane-down:A-switch, lane-down:A-cpu, lost:A, no-permission:A, "
-    "mig:A, narrow:A:WIDTH, idle:A:GENERATION, anonymous-switch, nvml:FUNCTION:ERROR"
+    "mig:A, narrow:A:WIDTH, idle:A:GENERATION, anonymous-switch, nvml:FUNCTION:ERROR, "
+    "slow:A-B:FACTOR, slow:nvlink:FACTOR, slow:host:FACTOR"
 )
 
 
@@ -32,12 +33,19 @@ def _inject(machine: Machine, fault: str) -> None:
             raise VgpuError(f"the machine has no GPU {text}")
         return int(text)
 
+    def ends(pair: str) -> tuple[int, int]:
+        source, target = map(index, pair.split("-", 1))
+        if source == target:
+            raise VgpuError("it needs two different GPUs")
+        return source, target
+
     match fault.split(":"):
         case ["drop" | "corrupt" | "hang" as kind, pair] if "-" in pair:
-            source, target = map(index, pair.split("-", 1))
-            if source == target:
-                raise VgpuError("it needs two different GPUs")
-            machine.copy_faults[source, target] = kind
+            machine.copy_faults[ends(pair)] = kind
+        case ["slow", "nvlink" | "host" as part, factor]:
+            machine.slowdowns[part] = _number(factor, least=0.001)
+        case ["slow", pair, factor] if "-" in pair:
+            machine.slowdowns["-".join(map(str, sorted(ends(pair))))] = _number(factor, least=1)
         case ["lane-down", pair] if "-" in pair:
             near, far = pair.split("-", 1)
             _take_lane_down(machine, index(near), far if far in ("switch", "cpu") else index(far))
@@ -57,6 +65,12 @@ def _inject(machine: Machine, fault: str) -> None:
             machine.nvml_errors[_nvml_function(function)] = _nvml_error(error)
         case _:
             raise VgpuError(f"it is none of {FORMS}")
+
+
+def _number(text: str, least: float) -> float:
+    if not re.fullmatch(r"\d+(\.\d*)?|\.\d+", text) or not least <= float(text) <= 1_000_000:
+        raise VgpuError(f"{text!r} is not a number from {least} to 1000000")
+    return float(text)
 
 
 def _take_lane_down(machine: Machine, near: int, far: int | str) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from . import build, faults, journal, relink, session
 from .errors import VgpuError
 from .machine import Machine, load
+from .options import Options
 
 
 @dataclass
@@ -51,7 +52,7 @@ def activate(machine: str | Path) -> None:
 
     libraries, overlay = build.libraries(), relink.overlay()
     folder = Path(tempfile.mkdtemp(prefix="vgpu-"))
-    session.create(folder, chosen)
+    session.create(folder, chosen, Options())
     # Once loaded, a library is found by its name, with no search path for a child to inherit.
     for name in build.STAND_INS:
         ctypes.CDLL(str(libraries / name))
@@ -83,6 +84,11 @@ def link_bytes() -> dict[tuple[str, str], int]:
 
 def reset_counters() -> None:
     _state.baseline = _counters()
+
+
+def reseed(seed: int) -> None:
+    """Start this process's random schedule of operations and blocks again from a seed."""
+    _core().vgpu_reseed(ctypes.c_uint64(seed))
 
 
 def allocated_bytes(device: int) -> int:

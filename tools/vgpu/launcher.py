@@ -10,16 +10,17 @@ from pathlib import Path
 
 from . import build, relink, session
 from .machine import Machine
+from .options import Options
 
 PROBLEM_STATUS = 70
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def run(command: list[str], machine: Machine, *, shuffle: bool, seed: int, report: Path | None) -> int:
+def run(command: list[str], machine: Machine, options: Options, report: Path | None) -> int:
     """Return the command's exit status if it failed, else PROBLEM_STATUS if there was a problem, else 0."""
     with tempfile.TemporaryDirectory(prefix="vgpu-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        session.create(folder, machine, shuffle=shuffle, seed=seed)
+        session.create(folder, machine, options)
         status = _supervise(command, _environment(folder))
         problems, counters = session.problems(folder), session.counters(folder)
     for problem in problems:

@@ -25,6 +25,7 @@ class Gpu:
     idle_pcie_generation: int = 0
     slot_width: int = 0
     multiprocessors: int = 8
+    memory_mb_per_s: int = 900_000
     socket: int = 0
     own_numa_node: int = 0
     host_bridge: int = 0
@@ -65,6 +66,7 @@ class Machine:
     lanes: list[list[Lane]]
     copy_faults: dict[tuple[int, int], str] = field(default_factory=dict)
     nvml_errors: dict[str, int] = field(default_factory=dict)
+    slowdowns: dict[str, float] = field(default_factory=dict)
 
     def active_lanes(self, gpu: int, remote: int | str) -> list[Lane]:
         return [lane for lane in self.lanes[gpu] if lane.active and lane.remote == remote]

@@ -1,6 +1,7 @@
 """The folder through which a group of processes shares one virtual machine.
 
 It holds the machine's facts, which the stand-in libraries read, and each process's journal, which they write.
+The libraries also keep there the memory that they share (native/world.h).
 """
 
 import sys
@@ -8,13 +9,14 @@ from pathlib import Path
 
 from . import cache, facts, journal
 from .machine import Machine
+from .options import Options
 from .ptx import compiler
 
 VARIABLE = "TOPOCOMM_VGPU_SESSION"
 
 
-def create(folder: Path, machine: Machine, *, shuffle: bool = False, seed: int = 0) -> None:
-    known = dict(facts.describe(machine, shuffle=shuffle, seed=seed))
+def create(folder: Path, machine: Machine, options: Options) -> None:
+    known = dict(facts.describe(machine, options))
     known["kernel_cache"] = compiler.kernel_cache()
     known["kernel_compiler"] = [sys.executable, "-E", "-S", "-m", f"{__package__}.ptx"]
     known["kernel_compiler_folder"] = Path(__file__).absolute().parents[2]

@@ -1,27 +1,31 @@
-"""Copies between GPUs."""
+"""Move data between GPUs that may be broken."""
 
-import cupy
 import numpy
 
-from ..support import allow, copy, on_device
+from tools import vgpu
+
+from ..support import allow, copy, new_stream, on_device, run
+
+SENT = numpy.arange(1, 9)
 
 
-def fates(pairs, direct):
-    """What becomes of a copy between each pair. The process then exits with any hung copy still queued."""
-    from tools import vgpu
+def fates(pairs, ways):
+    """What becomes of each way of moving data between each pair. The process exits with hung work still queued."""
+    return {way: [_fate(way, source, target) for source, target in pairs] for way in ways}
 
-    sent, found = numpy.arange(1, 9, dtype=numpy.uint8), []
-    buffers = [(on_device(source, sent), on_device(target, 0 * sent)) for source, target in pairs]
-    for (source, target), (outgoing, incoming) in zip(pairs, buffers, strict=True):
-        if direct:
-            allow(source, target)
-        with cupy.cuda.Device(source):
-            stream = cupy.cuda.Stream(non_blocking=True)
+
+def _fate(way, source, target):
+    outgoing, incoming = on_device(source, SENT), on_device(target, 0 * SENT)
+    stream = new_stream(target if way == "loads" else source)
+    if way != "staged copy":
+        allow(source, target)
+        allow(target, source)
+    if way in ("loads", "stores"):
+        run("forward", stream, incoming, outgoing, 4, 1, 0, 0)
+    else:
         copy(incoming, outgoing, stream)
-        vgpu.calls()  # Returns once the devices have done all they can.
-        found.append(fate(sent, incoming.get()) if stream.done else "hung")
-    return found
-
-
-def fate(sent, received):
-    return "intact" if (received == sent).all() else "corrupted" if received.any() else "dropped"
+    vgpu.calls()  # Returns once the devices have done all they can.
+    if not stream.done:
+        return "hung"
+    received = incoming.get()
+    return "intact" if (received == SENT).all() else "corrupted" if received.any() else "dropped"

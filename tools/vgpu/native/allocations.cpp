@@ -59,6 +59,7 @@ DeviceHeap &heap() {
 struct IpcHandle {
   static constexpr uint64_t kMagic = 0x75706776;
   uint64_t magic, offset, size;
+  uint64_t object[2];
   int process, file, gpu;
 };
 
@@ -72,9 +73,10 @@ IpcHandle unpack(const cudaIpcMemHandle_t &handle) {
 auto &live_allocations = *new std::map<uint64_t, AllocationPtr>;
 auto &bytes_by_gpu = *new std::map<int, uint64_t>;
 
-AllocationPtr enter(Origin origin, int gpu, uint64_t address, uint64_t size, char *storage) {
+AllocationPtr enter(Origin origin, int gpu, uint64_t address, uint64_t size, char *storage,
+                    Identity identity = Identity::unique()) {
   if (origin == Origin::kMalloc) bytes_by_gpu[gpu] += size;
-  return live_allocations[address] = std::make_shared<Allocation>(origin, gpu, address, size, storage);
+  return live_allocations[address] = std::make_shared<Allocation>(origin, gpu, address, size, storage, identity);
 }
 
 AllocationPtr last_starting_at_or_before(uint64_t address) {
@@ -82,13 +84,46 @@ AllocationPtr last_starting_at_or_before(uint64_t address) {
   return next == live_allocations.begin() ? nullptr : std::prev(next)->second;
 }
 
-const char *verb(AccessKind kind) { return kind.writes ? " writes" : " reads"; }
+// Pinning keeps pages alive even if the application unmaps them. A second mapping does the same for shared ones.
+char *map_again(char *start, uint64_t size) {
+  uint64_t lead = uint64_t(start) % allocations::kPageSize;
+  void *again = mremap(start - lead, 0, lead + size, MREMAP_MAYMOVE);
+  return again == MAP_FAILED ? start : static_cast<char *>(again) + lead;
+}
 
 }  // namespace
+
+Allocation::Allocation(Origin origin, int gpu, uint64_t address, uint64_t size, char *storage, Identity identity)
+    : origin(origin), gpu(gpu), address(address), size(size), identity(identity), storage_(storage) {
+  world::Locked locked;
+  record();  // It must last as long as any process has the memory mapped.
+}
 
 Allocation::~Allocation() {
   if (origin == Origin::kMalloc || origin == Origin::kModule) madvise(storage_, extent_of(size), MADV_REMOVE);
   if (origin == Origin::kIpc || origin == Origin::kPinned) munmap(storage_, extent_of(size));
+  if (uint64_t lead = address % allocations::kPageSize; origin == Origin::kRegistered && is_held()) {
+    munmap(storage_ - lead, lead + size);
+  }
+  world::Locked locked;
+  if (record_epoch_ == world::epoch() && !--record_->users) world::root<Records>(world::Root::kRecords).erase(identity.object);
+}
+
+Allocation::Record &Allocation::record() {
+  if (std::exchange(record_epoch_, world::epoch()) != world::epoch()) {
+    record_ = &world::root<Records>(world::Root::kRecords)[identity.object];
+    ++record_->users;
+  }
+  return *record_;
+}
+
+flags::Flag Allocation::flag_at(uint64_t at) {
+  return {record().flags, identity.offset + at - address, gpu == devices::kHost};
+}
+
+void Allocation::withdraw() {
+  world::Locked locked;
+  record().is_withdrawn = true;
 }
 
 char *Allocation::bytes(uint64_t at, uint64_t count) {
@@ -108,13 +143,18 @@ char *Allocation::bytes(uint64_t at, uint64_t count) {
   return storage_ + offset;
 }
 
-void Allocation::check(uint64_t at, uint64_t count, AccessKind kind, const Operation &operation) {
-  PastAccess access{operation.stamp, kind, operation.label};
-  auto conflict = shadow_.record(at - address, at - address + count, access, operation.clock);
-  if (!conflict || last_race_ == std::pair(conflict->with.label, operation.label)) return;
-  last_race_ = {conflict->with.label, operation.label};
-  journal::report(concat("race on bytes [", conflict->begin, ", ", conflict->end, ") of ", describe(), ": ",
-                         *conflict->with.label, verb(conflict->with.kind), " them, ", *operation.label, verb(kind),
+void Allocation::check(uint64_t at, uint64_t count, AccessKind kind, const Actor &actor) {
+  world::Locked locked;
+  if (record().is_withdrawn) {
+    return journal::report(concat(*actor.label, ": use after free: the exporter has freed ", describe()));
+  }
+  PastAccess access(actor, kind);
+  uint64_t begin = identity.offset + at - address;
+  auto conflict = record().shadow.record(begin, begin + count, access, actor.clock);
+  if (!conflict || last_race_ == std::pair(conflict->with.label, access.label)) return;
+  last_race_ = {conflict->with.label, access.label};
+  journal::report(concat("race on bytes [", conflict->begin - identity.offset, ", ", conflict->end - identity.offset,
+                         ") of ", describe(), ": ", conflict->with.describe(), " them, ", access.describe(),
                          " them, and nothing orders the two"));
 }
 
@@ -144,13 +184,16 @@ void register_host(char *start, uint64_t size) {
   if (other && other->address + other->size > address / kPageSize * kPageSize) {
     refuse(cudaErrorHostMemoryAlreadyRegistered);
   }
-  enter(Origin::kRegistered, devices::kHost, address, size, start);
+  auto shared = Identity::of_shared_mapping(address);
+  if (shared) enter(Origin::kRegistered, devices::kHost, address, size, map_again(start, size), *shared);
+  else enter(Origin::kRegistered, devices::kHost, address, size, start);
 }
 
 cudaIpcMemHandle_t export_handle(const Allocation &allocation) {
   cudaIpcMemHandle_t handle{};
-  IpcHandle fields{IpcHandle::kMagic, allocation.address - heap().base, allocation.size, getpid(), heap().file,
-                   allocation.gpu};
+  auto [owner, number] = allocation.identity.object;
+  IpcHandle fields{IpcHandle::kMagic, allocation.address - heap().base, allocation.size, {owner, number}, getpid(),
+                   heap().file, allocation.gpu};
   std::memcpy(handle.reserved, &fields, offsetof(IpcHandle, gpu) + sizeof fields.gpu);
   return handle;
 }
@@ -164,14 +207,17 @@ AllocationPtr import_handle(const cudaIpcMemHandle_t &handle) {
   if (file < 0) refuse(cudaErrorInvalidResourceHandle);  // The exporter has died.
   char *storage = map_or_refuse(extent_of(fields.size), PROT_READ | PROT_WRITE, MAP_SHARED, file, fields.offset);
   close(file);
-  return enter(Origin::kIpc, fields.gpu, heap().reserve(fields.size), fields.size, storage);
+  Identity identity{{fields.object[0], fields.object[1]}, 0};
+  return enter(Origin::kIpc, fields.gpu, heap().reserve(fields.size), fields.size, storage, identity);
 }
 
 void release(const AllocationPtr &allocation, const char *call) {
-  Operation freeing;
-  freeing.label = std::make_shared<std::string>(concat(call, " (a use after free)"));
-  freeing.clock = scheduler::host_clock();
-  allocation->check(allocation->address, allocation->size, kPlainWrite, freeing);
+  // Giving up a mapping does nothing to the memory, which other processes may go on using.
+  if (allocation->origin != Origin::kIpc && allocation->origin != Origin::kRegistered) {
+    Actor freeing{std::make_shared<std::string>(concat(call, " (a use after free)")), hosts::knowledge(), {}};
+    allocation->check(allocation->address, allocation->size, kPlainWrite, freeing);
+    allocation->withdraw();
+  }
   forget(allocation);
 }
 

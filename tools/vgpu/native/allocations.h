@@ -6,8 +6,8 @@
 
 #include <driver_types.h>
 
-#include <unordered_map>
-
+#include "flags.h"
+#include "identity.h"
 #include "shadow.h"
 
 namespace vgpu {
@@ -16,8 +16,7 @@ enum class Origin { kMalloc, kModule, kIpc, kPinned, kRegistered };
 
 class Allocation {
  public:
-  Allocation(Origin origin, int gpu, uint64_t address, uint64_t size, char *storage)
-      : origin(origin), gpu(gpu), address(address), size(size), storage_(storage) {}
+  Allocation(Origin origin, int gpu, uint64_t address, uint64_t size, char *storage, Identity identity);
   ~Allocation();
 
   bool holds(uint64_t at, uint64_t count) const { return count <= size && at - address <= size - count; }
@@ -26,20 +25,40 @@ class Allocation {
   char *bytes(uint64_t at, uint64_t count);
 
   // Report the race, if there is one, between this access and the earlier ones.
-  void check(uint64_t at, uint64_t count, AccessKind kind, const Operation &operation);
+  void check(uint64_t at, uint64_t count, AccessKind kind, const Actor &actor);
+
+  flags::Flag flag_at(uint64_t at);  // Needs the world's lock.
+
+  // Tell the processes that have imported it.
+  void withdraw();
+
+  // Whether its bytes stay in reach whatever the application does with its own mapping.
+  bool is_held() const { return origin != Origin::kRegistered || uint64_t(storage_) != address; }
 
   std::string describe() const;
 
   const Origin origin;
   const int gpu;
   const uint64_t address, size;
+  const Identity identity;
   bool freed = false;
-  std::unordered_map<uint64_t, Clock> released;  // By a flag's address: what a kernel learns by acquiring it.
 
  private:
+  // What all the processes that map the memory know about it. It lives on the world's heap.
+  struct Record {
+    Shadow shadow;
+    flags::Table flags;
+    int users = 0;
+    bool is_withdrawn = false;
+  };
+  using Records = world::Map<Identity::Object, Record>;
+  Record &record();
+
   char *const storage_;
-  Shadow shadow_;
-  std::pair<Label, Label> last_race_;  // Strided accesses race once for each element; one report is enough.
+  Record *record_ = nullptr;
+  uint64_t record_epoch_ = 0;
+  // Strided accesses race once for each element; one report is enough.
+  std::pair<const char *, const char *> last_race_;
 };
 
 using AllocationPtr = std::shared_ptr<Allocation>;

@@ -2,10 +2,15 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
-#include <vector>
+#include <memory>
+#include <string>
+
+#include "world.h"
 
 namespace vgpu {
+
+using Picoseconds = uint64_t;
+constexpr uint32_t kMaxTimelines = 4096;
 
 // A moment on a timeline, which is a chain of operations that each happen before the next.
 struct Stamp {
@@ -13,55 +18,76 @@ struct Stamp {
   bool operator==(const Stamp &) const = default;
 };
 
-class Clock {
- public:
-  bool covers(Stamp stamp) const { return stamp.tick <= (stamp.timeline < ticks_.size() ? ticks_[stamp.timeline] : 0); }
+template <class Ticks>
+struct BasicClock {
+  bool covers(Stamp stamp) const { return stamp.tick <= (stamp.timeline < ticks.size() ? ticks[stamp.timeline] : 0); }
 
-  bool covers(const Clock &other) const {
-    for (uint32_t timeline = 0; timeline < other.ticks_.size(); ++timeline) {
-      if (!covers(Stamp{timeline, other.ticks_[timeline]})) return false;
+  bool covers(const BasicClock &other) const {
+    for (uint32_t timeline = 0; timeline < other.ticks.size(); ++timeline) {
+      if (!covers(Stamp{timeline, other.ticks[timeline]})) return false;
     }
     return true;
   }
 
   void advance_to(Stamp stamp) {
-    if (ticks_.size() <= stamp.timeline) ticks_.resize(stamp.timeline + 1);
-    ticks_[stamp.timeline] = stamp.tick;
+    if (ticks.size() <= stamp.timeline) ticks.resize(stamp.timeline + 1);
+    ticks[stamp.timeline] = stamp.tick;
   }
 
-  void join(const Clock &other) {
-    if (ticks_.size() < other.ticks_.size()) ticks_.resize(other.ticks_.size());
-    for (size_t i = 0; i < other.ticks_.size(); ++i) ticks_[i] = std::max(ticks_[i], other.ticks_[i]);
+  void join_order(const auto &other) {
+    size_t count = other.ticks.size();
+    if (ticks.size() < count) ticks.resize(count);
+    for (size_t i = 0; i < count; ++i) ticks[i] = std::max(ticks[i], other.ticks[i]);
   }
 
- private:
-  std::vector<uint32_t> ticks_;
+  void join(const auto &other) {
+    join_order(other);
+    time = std::max(time, other.time);
+  }
+
+  Ticks ticks;
+  Picoseconds time = 0;  // Virtual time passes along the same edges as order.
 };
 
-// Lends timelines to running operations. Any operation that follows a timeline's last tick may continue it, so
-// clocks grow with the program's concurrency, and not with the number of streams or graphs it has ever made.
-class Timelines {
- public:
-  Stamp borrow(const Clock &clock, uint32_t preferred) {
-    auto can_continue = [&](uint32_t index) { return !all_[index].lent && clock.covers(Stamp{index, all_[index].tick}); };
-    uint32_t index = preferred;
-    if (index >= all_.size() || !can_continue(index)) {
-      for (index = 0; index < all_.size() && !can_continue(index);) ++index;
-      if (index == all_.size()) all_.emplace_back();
-    }
-    all_[index].lent = true;
-    return tick(index);
-  }
+// Ticks that need no heap. They must start as zeros.
+struct FixedTicks {
+  size_t size() const { return count; }
+  void resize(size_t larger) { count = larger; }
+  uint32_t &operator[](size_t index) { return values[index]; }
+  const uint32_t &operator[](size_t index) const { return values[index]; }
 
-  Stamp tick(uint32_t timeline) { return {timeline, ++all_[timeline].tick}; }
-  void give_back(uint32_t timeline) { all_[timeline].lent = false; }
-
- private:
-  struct Timeline {
-    uint32_t tick = 0;
-    bool lent = false;
-  };
-  std::vector<Timeline> all_;
+  uint32_t count, values[kMaxTimelines];
 };
 
+using Clock = BasicClock<std::vector<uint32_t>>;
+using SharedClock = BasicClock<world::Vector<uint32_t>>;
+using FixedClock = BasicClock<FixedTicks>;
+
+using Label = std::shared_ptr<const std::string>;
+
+// Something whose accesses are ordered among themselves: a copy, say, or a block of a kernel.
+//
+// Timelines are lent to running actors. Any actor that follows a timeline's last tick may continue it, so clocks grow
+// with the session's concurrency, and not with the number of streams or kernels it has ever had.
+struct Actor {
+  void borrow_timeline();  // Prefers the one in `stamp`.
+  void return_timeline();
+  void tick();  // Tells the actor's later accesses from those that it has published.
+
+  Label label;  // Its name in reports.
+  Clock clock;
+  Stamp stamp;
+  int block = -1;
+};
+
+// What the hosts have synchronised with. CPU code is invisible here, so all threads of all processes count as one.
+namespace hosts {
+
+void learn(const Clock &clock);
+void inform(Clock &clock);
+
+// The order alone, without the time.
+Clock knowledge();
+
+}  // namespace hosts
 }  // namespace vgpu

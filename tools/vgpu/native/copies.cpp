@@ -8,11 +8,13 @@
 #include "facts.h"
 #include "failure.h"
 #include "journal.h"
+#include "traffic.h"
 
 namespace vgpu::copies {
 namespace {
 
 using devices::kHost;
+using traffic::Fault;
 
 // One side of a copy. It has no allocation if it is pageable memory.
 struct Side {
@@ -45,26 +47,23 @@ char *touch(const Side &side, uint64_t row, uint64_t width, AccessKind kind, con
   return allocation->bytes(address, width);
 }
 
-enum class Fault { kNone, kDrop, kCorrupt, kHang };
-
-Fault fault_between(int source, int target) {
-  const auto &named = facts::list(facts::key(source, target, "fault"));
-  if (named.empty()) return Fault::kNone;
-  return named[0] == "drop" ? Fault::kDrop : named[0] == "hang" ? Fault::kHang : Fault::kCorrupt;
+void carry(traffic::Path path, uint64_t bytes, Operation &operation) {
+  traffic::count(path, bytes);
+  operation.clock.time = traffic::book(path, bytes, operation.clock.time + traffic::kCopyLatency);
 }
 
 struct Copy {
   Progress operator()(const OperationPtr &operation) const {
-    if (fault == Fault::kHang) return Progress::kParked;
+    Fault fault = traffic::fault_on(path);
+    if (fault == Fault::kHang) return Progress::kHung;
     for (uint64_t row = 0; row < height; ++row) {
       const char *from = touch(source, row, width, kPlainRead, *operation);
       char *to = touch(target, row, width, kPlainWrite, *operation);
       if (!from || !to) return Progress::kDone;
       if (fault != Fault::kDrop) std::memmove(to, from, width);
-      // The last byte is an element's most significant, so no tolerance hides the damage.
-      if (fault == Fault::kCorrupt) to[width - 1] ^= 0x55;
+      if (fault == Fault::kCorrupt) traffic::corrupt(to, width);
     }
-    devices::count_transfer(source.gpu, target.gpu, width * height);
+    carry(path, width * height, *operation);
     return Progress::kDone;
   }
 
@@ -80,7 +79,7 @@ struct Copy {
 
   Side target, source;
   uint64_t width, height;
-  Fault fault = fault_between(source.gpu, target.gpu);
+  traffic::Path path = {source.gpu, target.gpu, devices::connected(source.gpu, target.gpu)};
   std::shared_ptr<std::string> staged = nullptr;
 };
 
@@ -127,7 +126,7 @@ void fill(void *start, int value, uint64_t count, Stream &stream, bool is_async)
   }
   auto step = [=, gpu = stream.gpu](const OperationPtr &operation) {
     if (char *bytes = touch(target, 0, count, kPlainWrite, *operation)) std::memset(bytes, value, count);
-    devices::count_transfer(gpu, target.gpu, count);
+    carry({gpu, target.gpu}, count, *operation);
     return Progress::kDone;
   };
   OperationPtr operation = streams::enqueue(stream, {"a memset", step});

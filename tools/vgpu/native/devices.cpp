@@ -1,13 +1,11 @@
 #include "devices.h"
 
 #include <algorithm>
-#include <map>
 #include <optional>
 #include <set>
 
 #include "facts.h"
 #include "failure.h"
-#include "journal.h"
 
 namespace vgpu::devices {
 namespace {
@@ -49,25 +47,10 @@ std::vector<int> enumerate() {
   return chosen;
 }
 
-bool connected(int gpu, int peer) { return has_peer_access(gpu, peer) || has_peer_access(peer, gpu); }
-
 bool has_room_for_peer(int gpu) {
   int peers = 0;
   for (int other = 0, count = facts::number("gpus"); other < count; ++other) peers += connected(gpu, other);
   return peers < facts::number(facts::key(gpu, "max_peers"));
-}
-
-const std::vector<uint64_t *> &link_counters(int source, int target) {
-  static auto &routes = *new std::map<std::pair<int, int>, std::vector<uint64_t *>>;
-  auto [entry, is_new] = routes.try_emplace({source, target});
-  if (is_new) {
-    auto nodes = facts::list(source == kHost   ? facts::key(target, "route_to_host")
-                             : target == kHost ? facts::key(source, "route_to_host")
-                                               : facts::key(source, target, "route"));
-    if (source == kHost) std::ranges::reverse(nodes);
-    for (size_t i = 1; i < nodes.size(); ++i) entry->second.push_back(&journal::counter(nodes[i - 1] + "\t" + nodes[i]));
-  }
-  return entry->second;
 }
 
 }  // namespace
@@ -97,7 +80,7 @@ void select(int ordinal) {
   current_ordinal = ordinal;
 }
 
-bool can_access_peer(int gpu, int peer) { return facts::has(facts::key(gpu, peer, "route")); }
+bool can_access_peer(int gpu, int peer) { return facts::has(facts::key(gpu, peer, "nominal_mb_per_s")); }
 bool has_peer_access(int gpu, int peer) { return peer_mappings.contains({gpu, peer}); }
 
 void enable_peer_access(int gpu, int peer) {
@@ -111,14 +94,6 @@ void disable_peer_access(int gpu, int peer) {
   if (!peer_mappings.erase({gpu, peer})) refuse(cudaErrorPeerAccessNotEnabled);
 }
 
-void count_transfer(int source, int target, uint64_t bytes) {
-  if (source == target) return;
-  if (source != kHost && target != kHost && !connected(source, target)) {
-    count_transfer(source, kHost, bytes);
-    count_transfer(kHost, target, bytes);
-    return;
-  }
-  for (uint64_t *counter : link_counters(source, target)) *counter += bytes;
-}
+bool connected(int gpu, int peer) { return has_peer_access(gpu, peer) || has_peer_access(peer, gpu); }
 
 }  // namespace vgpu::devices

@@ -1,4 +1,4 @@
-// The GPUs that CUDA shows this process, their peer access, and the traffic between them.
+// The GPUs that CUDA shows this process, and their peer access.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +24,7 @@ bool has_peer_access(int gpu, int peer);
 void enable_peer_access(int gpu, int peer);
 void disable_peer_access(int gpu, int peer);
 
-// Count bytes on every link between two places. GPUs without peer access in either direction go by way of the host.
-void count_transfer(int source, int target, uint64_t bytes);
+// Whether copies between the two are direct, which takes peer access in either direction.
+bool connected(int gpu, int peer);
 
 }  // namespace vgpu::devices

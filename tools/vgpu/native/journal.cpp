@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <fstream>
 #include <mutex>
 #include <span>
 #include <utility>
@@ -45,6 +46,7 @@ struct Files {
   size_t slots_used = 0;
   int problems_file;
   std::vector<std::string> problems;
+  std::string suspicion;
 };
 
 std::mutex journal_mutex;
@@ -53,6 +55,10 @@ Files *open_files;
 Files &files() {
   if (!open_files) open_files = new Files;
   return *open_files;
+}
+
+void set_suspicion(const std::string &line) {
+  if (std::exchange(files().suspicion, line) != line) std::ofstream(files().counters_path + ".suspected.problems") << line;
 }
 
 // A forked child keeps a journal of its own.
@@ -73,10 +79,17 @@ void report(std::string problem) {
   problems.push_back(problem);
 }
 
+void suspect(const std::string &problem) {
+  std::lock_guard held(journal_mutex);
+  set_suspicion(problem.empty() ? "" : problem + '\n');
+}
+
 std::string take_problems() {
   std::lock_guard held(journal_mutex);
   std::string lines;
   for (const auto &problem : std::exchange(files().problems, {})) lines += problem;
+  lines += files().suspicion;
+  set_suspicion("");
   require(ftruncate(files().problems_file, 0) == 0);
   return lines;
 }

@@ -9,6 +9,9 @@ namespace vgpu::journal {
 // Record a race or a misuse. Repeats of a message are dropped.
 void report(std::string problem);
 
+// Record a problem that may turn out to be none. It replaces the last one, and an empty text only withdraws that.
+void suspect(const std::string &problem);
+
 // The problems so far, one to a line. They are then forgotten.
 std::string take_problems();
 

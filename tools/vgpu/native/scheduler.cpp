@@ -6,11 +6,14 @@
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
+#include <optional>
 #include <random>
 #include <thread>
 #include <utility>
 
+#include "deadlock.h"
 #include "facts.h"
+#include "traffic.h"
 
 namespace vgpu::scheduler {
 namespace {
@@ -18,7 +21,10 @@ namespace {
 using namespace std::chrono_literals;
 using Time = std::chrono::steady_clock;
 
-constexpr auto kStallTime = 1s;  // Kernels that only poll for this long are taken to be waiting for the host.
+constexpr Time::duration kShortestNap = 20us, kLongestNap = 4ms;
+constexpr int kNapPerPoll = 50;        // How much longer idle kernels sleep than they run.
+constexpr size_t kIdleStepsEach = 4;   // A polling loop takes a few steps to come round.
+constexpr auto kHostHeadStart = 20ms;  // In virtual time the host is infinitely fast, so the devices let it finish.
 
 // A mutex that the device thread, which always wants it, hands over between steps.
 class CourteousMutex {
@@ -46,15 +52,29 @@ struct State {
   CourteousMutex mutex;
   std::condition_variable_any work_arrived, host_may_continue;
   std::vector<OperationPtr> runnable;
-  Timelines timelines;
-  Clock host;
-  uint64_t useful_steps = 0;
-  int away = 0;
-  bool in_use = false, forked = false, thread_started = false;
+  std::optional<std::mt19937_64> generator;
+  Time::time_point last_progress, poll_until, held_until;
+  size_t idle_steps = 0;
+  std::atomic<int> threads = 0;  // The application's that have called CUDA.
+  int blocked_threads = 0, away = 0;
+  bool in_use = false, forked = false, thread_started = false, has_hung = false;
 };
 State &state = *new State;
 
 const int scheduler_fork_handler = pthread_atfork(nullptr, nullptr, [] { state.forked = state.in_use; });
+
+template <class Count>
+struct Counted {
+  explicit Counted(Count &count) : count(count) { ++count; }
+  ~Counted() { --count; }
+  Count &count;
+};
+
+void note_progress() {
+  state.last_progress = Time::now();
+  state.idle_steps = 0;
+  deadlock::note_progress();
+}
 
 void inherit(Operation &operation, const Operation &earlier) {
   operation.clock.join(earlier.clock);
@@ -63,7 +83,7 @@ void inherit(Operation &operation, const Operation &earlier) {
 }
 
 void finish(Operation &operation) {
-  if (operation.label) state.timelines.give_back(operation.stamp.timeline);
+  if (operation.label && operation.started) operation.return_timeline();
   if (!operation.step) operation.finish_time = Time::now();
   operation.step = nullptr;
   operation.done = true;
@@ -74,51 +94,90 @@ void finish(Operation &operation) {
   if (operation.awaited) state.host_may_continue.notify_all();
 }
 
-Progress step_one(size_t index) {
-  std::swap(state.runnable[index], state.runnable.back());
-  OperationPtr operation = std::move(state.runnable.back());
-  state.runnable.pop_back();
-  if (!std::exchange(operation->started, true) && operation->label) {
-    operation->stamp = state.timelines.borrow(operation->clock, operation->stamp.timeline);
-    operation->clock.advance_to(operation->stamp);
-  }
+OperationPtr take_next() {
+  auto &runnable = state.runnable;
+  if (!traffic::is_timed()) std::swap(runnable[random() % runnable.size()], runnable.back());
+  // Going by virtual time gives a contested link to the same transfer in every run.
+  auto urgency = [](const OperationPtr &operation) { return std::pair(operation->idle_steps, operation->clock.time); };
+  auto chosen = traffic::is_timed() ? std::ranges::min_element(runnable, {}, urgency) : runnable.end() - 1;
+  OperationPtr operation = std::move(*chosen);
+  runnable.erase(chosen);
+  return operation;
+}
+
+void step_one() {
+  OperationPtr operation = take_next();
+  if (!std::exchange(operation->started, true) && operation->label) operation->borrow_timeline();
   Progress progress = operation->step ? operation->step(operation) : Progress::kDone;
+  if (progress == Progress::kSpinning) {
+    ++operation->idle_steps, ++state.idle_steps;
+  } else {
+    for (size_t i = 0; traffic::is_timed() && i < state.runnable.size(); ++i) state.runnable[i]->idle_steps = 0;
+    operation->idle_steps = 0;
+    note_progress();
+  }
   if (progress == Progress::kDone) finish(*operation);
   else if (progress == Progress::kAway) ++state.away;
+  else if (progress == Progress::kHung) state.has_hung = true;
   else if (progress != Progress::kParked) state.runnable.push_back(std::move(operation));
-  return progress;
+}
+
+deadlock::Hosts host_state() {
+  if (!state.blocked_threads || state.away || state.has_hung) return deadlock::Hosts::kFree;
+  return state.blocked_threads < state.threads ? deadlock::Hosts::kSomeBlocked : deadlock::Hosts::kAllBlocked;
+}
+
+// Everything only polls. Sleep, and the longer the older that news is.
+void nap() {
+  if (deadlock::examine(state.runnable, host_state())) {
+    for (const OperationPtr &operation : state.runnable) operation->is_doomed = true;
+    return note_progress();
+  }
+  auto length = std::clamp((Time::now() - state.last_progress) / 8, kShortestNap, kLongestNap);
+  state.work_arrived.wait_for(state.mutex, length);
+  state.idle_steps = 0;
+  state.poll_until = Time::now() + length / kNapPerPoll;
 }
 
 [[noreturn]] void run_devices() {
   sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);  // Signals are the application's.
-  std::mt19937_64 random(facts::number("seed"));
   state.mutex.lock();
   while (true) {
     if (state.runnable.empty()) {
       state.host_may_continue.notify_all();
       state.work_arrived.wait(state.mutex, [] { return !state.runnable.empty(); });
+    } else if (traffic::is_timed() && !state.blocked_threads && Time::now() < state.held_until) {
+      state.work_arrived.wait_until(state.mutex, Time::time_point(state.held_until));
+    } else if (state.idle_steps > kIdleStepsEach * state.runnable.size() && Time::now() > state.poll_until) {
+      nap();
+    } else {
+      step_one();
+      state.mutex.let_others_in();
     }
-    if (step_one(random() % state.runnable.size()) == Progress::kSpinning) std::this_thread::yield();
-    else ++state.useful_steps;
-    state.mutex.let_others_in();
   }
 }
 
-template <class Condition>
-void wait_until_stalled_or(Condition condition) {
-  auto may_continue = [&] { return (state.runnable.empty() && !state.away) || condition(); };
-  uint64_t steps;
-  do {
-    steps = state.useful_steps;
-  } while (!state.host_may_continue.wait_for(state.mutex, kStallTime, may_continue) && steps != state.useful_steps);
+void end_head_start() {
+  if (std::exchange(state.held_until, {}) != Time::time_point()) state.work_arrived.notify_one();
+}
+
+// Stalled devices are those that can do nothing, or have only polled for `limit`.
+void wait_until_stalled_or(const bool &condition, Time::duration limit) {
+  end_head_start();
+  while (!condition && (state.away || !state.runnable.empty())) {
+    auto is_idle = [](const OperationPtr &operation) { return operation->idle_steps > 0; };
+    bool is_overdue = Time::now() > state.last_progress + limit;
+    if (is_overdue && std::ranges::all_of(state.runnable, is_idle)) return;
+    state.host_may_continue.wait_for(state.mutex, 20ms);
+  }
 }
 
 // Work that is still queued when the program ends is checked too.
 void settle_at_exit() {
   if (is_forked()) return;
-  Locked locked;
+  std::lock_guard held(state.mutex);
   settle();
 }
 
@@ -128,19 +187,32 @@ void make_runnable(const OperationPtr &operation) {
     std::atexit(settle_at_exit);
   }
   state.runnable.push_back(operation);
+  note_progress();
   state.work_arrived.notify_one();
 }
 
 }  // namespace
 
 Locked::Locked() {
+  thread_local Counted this_thread(state.threads);
   state.mutex.lock();
   state.in_use = true;
 }
 Locked::~Locked() { state.mutex.unlock(); }
 
 bool is_forked() { return state.forked; }
-const Clock &host_clock() { return state.host; }
+
+uint64_t random() {
+  if (!state.generator) reseed(facts::number("seed"));
+  return (*state.generator)();
+}
+
+void reseed(uint64_t seed) { state.generator.emplace(seed); }
+
+void follow_host(Operation &operation) {
+  hosts::inform(operation.clock);
+  if (traffic::is_timed()) state.held_until = Time::now() + kHostHeadStart;
+}
 
 void add_dependency(const OperationPtr &operation, const OperationPtr &earlier) {
   if (!earlier) return;
@@ -160,29 +232,30 @@ void resume(const OperationPtr &operation) {
   make_runnable(operation);
 }
 
-void tick(Operation &operation) {
-  operation.stamp = state.timelines.tick(operation.stamp.timeline);
-  operation.clock.advance_to(operation.stamp);
-}
-
 bool query(const OperationPtr &operation) {
-  if (operation->done) state.host.join(operation->clock);
+  if (operation->done) hosts::learn(operation->clock);
+  else end_head_start();
   return operation->done;
 }
 
 void wait(const OperationPtr &operation) {
   operation->awaited = true;
+  Counted blocked(state.blocked_threads);
   state.host_may_continue.wait(state.mutex, [&] { return query(operation); });
 }
 
-void wait_unless_stalled(const OperationPtr &operation) {
+bool wait_unless_stalled(const OperationPtr &operation) {
   operation->awaited = true;
-  wait_until_stalled_or([&] { return operation->done; });
-  query(operation);
+  Counted blocked(state.blocked_threads);
+  wait_until_stalled_or(operation->done, deadlock::patience() * 3 / 2);  // Long enough for a deadlock to be reported.
+  return query(operation);
 }
 
-void settle() {
-  wait_until_stalled_or([] { return false; });
+void settle() { wait_until_stalled_or(false, deadlock::patience() / 2); }
+
+void sleep_unlocked(std::chrono::microseconds duration) {
+  end_head_start();
+  state.host_may_continue.wait_for(state.mutex, duration);
 }
 
 }  // namespace vgpu::scheduler

@@ -5,8 +5,6 @@
 
 #include <chrono>
 #include <functional>
-#include <memory>
-#include <string>
 
 #include "clock.h"
 
@@ -16,23 +14,33 @@ enum class Progress {
   kDone,
   kWorking,
   kSpinning,  // Polling memory, which may never change.
-  kParked,    // Waiting for the dependencies that it has just added, or, with none, for ever.
+  kParked,    // Waiting for the dependencies that it has just added.
+  kHung,      // Stopped for ever by a fault.
   kAway,      // Running on another thread, which will resume it.
+};
+
+// Why an operation spins.
+struct Spin {
+  uint64_t address = 0;      // What it polls, if that is the application's memory.
+  bool has_way_out = false;  // The passing of time, or a CPU thread, could end the wait.
+  bool lacks_room = false;   // Some of its blocks cannot become resident.
+  bool is_faulted = false;   // A fault has hung some of its blocks.
 };
 
 struct Operation;
 using OperationPtr = std::shared_ptr<Operation>;
 using Step = std::function<Progress(const OperationPtr &)>;
-using Label = std::shared_ptr<const std::string>;
 
-struct Operation {
-  Step step;    // Empty for a marker, which only passes order on.
-  Label label;  // Its name in reports. Only operations with one may touch memory.
-  Clock clock;  // Grows as dependencies finish, so it also carries what their kernels acquired.
-  Stamp stamp;
+// Its clock grows as dependencies finish, so it also carries what their kernels acquired. Only an operation with a
+// label may touch memory.
+struct Operation : Actor {
+  Step step;  // Empty for a marker, which only passes order on.
   int unfinished_dependencies = 0;
   std::vector<OperationPtr> dependents;
   bool started = false, done = false, awaited = false;
+  bool is_doomed = false;  // It is in a deadlock, and its next step must end it.
+  Spin spin;
+  uint64_t idle_steps = 0;
   std::chrono::steady_clock::time_point finish_time;  // Markers only.
 };
 
@@ -46,23 +54,26 @@ struct Locked {
 // Whether this process was forked from one that had begun to use CUDA, and so cannot use it.
 bool is_forked();
 
-// What the host has synchronised with. All its threads count as one.
-const Clock &host_clock();
+// The source of every choice in the schedule.
+uint64_t random();
+void reseed(uint64_t seed);
 
+// Order an operation that the host is issuing after all that the hosts know of.
+void follow_host(Operation &operation);
 void add_dependency(const OperationPtr &operation, const OperationPtr &earlier);
 void submit(const OperationPtr &operation);
 void resume(const OperationPtr &operation);
 
-// Start a new tick within a running operation, so that its later accesses can be told from those it has published.
-void tick(Operation &operation);
-
 // Order the host after the operation: if it is done, once it is done, or unless the devices stall first.
 bool query(const OperationPtr &operation);
 void wait(const OperationPtr &operation);
-void wait_unless_stalled(const OperationPtr &operation);
+bool wait_unless_stalled(const OperationPtr &operation);
 
 // Wait until the devices have done all they can. This orders nothing.
 void settle();
+
+// Let other threads and the devices run for a moment, in a call that waits for something else.
+void sleep_unlocked(std::chrono::microseconds duration);
 
 }  // namespace scheduler
 }  // namespace vgpu

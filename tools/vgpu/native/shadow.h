@@ -1,25 +1,31 @@
-// Race detection for one allocation: for each range of bytes, the accesses that a later one could conflict with.
+// Race detection for one piece of memory: for each range of bytes, the accesses that a later one could conflict with.
+//
+// A shadow lives on the world's heap, so that every process that maps the memory uses the same one.
 #pragma once
 
-#include <map>
 #include <optional>
 
-#include "scheduler.h"
+#include "clock.h"
 
 namespace vgpu {
 
 struct AccessKind {
   bool writes;
-  bool strong;  // Atomic or volatile. Two strong accesses never race.
+  bool strong;  // Atomic, or a volatile scalar. Two strong accesses never race.
   bool operator==(const AccessKind &) const = default;
 };
 constexpr AccessKind kPlainRead{false, false}, kPlainWrite{true, false};
 
 struct PastAccess {
-  Stamp stamp;
-  AccessKind kind;
-  Label label;
+  PastAccess(const Actor &actor, AccessKind kind);
   bool operator==(const PastAccess &) const = default;
+  std::string describe() const;
+
+  const char *label;  // Equal labels have one address.
+  Stamp stamp;
+  uint32_t process;
+  int block;
+  AccessKind kind;
 };
 
 struct Conflict {
@@ -34,7 +40,7 @@ class Shadow {
 
  private:
   // Each history applies from its key to the next one.
-  using Histories = std::map<uint64_t, std::vector<PastAccess>>;
+  using Histories = world::Map<uint64_t, world::Vector<PastAccess>>;
   Histories::iterator split_at(uint64_t offset);
 
   Histories histories_{{0, {}}};

@@ -63,8 +63,9 @@ void destroy(cudaStream_t handle) {
   DeviceStreams &device = streams_of(stream->gpu);
   std::erase(device.others, stream);
   device.destroyed.push_back(stream);
-  std::erase_if(device.destroyed, [](const StreamPtr &old) {
-    return !old->last || (old->last->done && scheduler::host_clock().covers(old->last->clock));
+  Clock known = hosts::knowledge();
+  std::erase_if(device.destroyed, [&](const StreamPtr &old) {
+    return !old->last || (old->last->done && known.covers(old->last->clock));
   });
 }
 
@@ -90,7 +91,7 @@ OperationPtr enqueue(Stream &stream, Work work) {
 }
 
 void append(Stream &stream, const OperationPtr &operation) {
-  operation->clock.join(scheduler::host_clock());
+  scheduler::follow_host(*operation);
   if (stream.is_legacy) follow_blocking_streams(operation, stream.gpu);
   else if (is_blocking(stream)) scheduler::add_dependency(operation, streams_of(stream.gpu).legacy->last);
   scheduler::add_dependency(operation, stream.last);

@@ -12,7 +12,7 @@ _HERE = Path(__file__).parent
 _ABI = _HERE.parent / "native" / "kernel" / "abi.h"
 # Contraction would fuse a multiplication and an addition that the PTX rounds separately.
 _FLAGS = ("-std=c++20", "-O1", "-w", "-pipe", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing")
-_LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", "-lgcc")
+_NO_RUNTIME = ("-fno-rtti", "-nodefaultlibs", "-lm", "-lc", "-lgcc")
 
 
 def kernel_cache() -> Path:
@@ -27,5 +27,5 @@ def compile_module(ptx: str, library: Path) -> None:
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         output = Path(scratch, library.name)
         includes = (f"-I{_HERE}", f"-I{_ABI.parent}")
-        cache.run_tool("g++", *_FLAGS, *includes, "-xc++", "-", "-o", output, *_LIBRARIES, stdin=source)
+        cache.run_tool("g++", *_FLAGS, *includes, "-xc++", "-", "-o", output, *_NO_RUNTIME, stdin=source)
         output.replace(library)

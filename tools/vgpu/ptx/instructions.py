@@ -17,7 +17,7 @@ _ROUNDING = ("rn", "rz", "rm", "rp")
 _FLOAT = (*_ROUNDING, "ftz", "sat")
 _APPROXIMATE = ("approx", "ftz")
 _ORDERS = ("volatile", "relaxed", "acquire", "release", "acq_rel")
-_SCOPES = ("cta", "gpu", "sys")
+_SCOPES = {"cta": "kBlock", "gpu": "kGpu", "gl": "kGpu", "sys": "kSystem"}
 _CACHE_HINT = re.compile(r"nc|weak|ca|cg|cs|cv|lu|wb|wt|L1::\w+|L2::(\d+B|evict_\w+)")
 # Sets of the outcomes of compare(): less 1, equal 2, greater 4, unordered 8.
 _ORDERED = {"lt": 1, "eq": 2, "le": 3, "gt": 4, "ne": 5, "ge": 6}
@@ -168,38 +168,54 @@ def _set(parts: _Parts) -> str:
     return parts.result(_for_each_half(kind, parts.sources(), lambda t, xs: f"({holds(t, xs)} ? {true}ul : 0)"))
 
 
-def _locate(parts: _Parts, operand: str, size: int, access: str) -> str:
-    """A statement that makes `at` point to the bytes that an address operand names."""
+def _address(parts: _Parts, operand: str) -> tuple[str, str]:
+    """The space that an address operand is in, which is "" for a parameter that needs no check, and the address."""
     space = parts.take("global", "const", "shared", "shared::cta", "local", "param")
-    parts.take(*_SCOPES)
     parts.modifiers[:] = [modifier for modifier in parts.modifiers if not _CACHE_HINT.fullmatch(modifier)]
     address = parts.scope.value(operand[1:-1])
     if space == "param" and parts.scope.is_variable(operand[1:-1].partition("+")[0]):
-        return f"char *at = (char *){address};"
+        return "", address
     if space.startswith("shared"):
-        return f"char *at = thread.locate_shared(u32({address}), {size}, Access::k{access});"
-    method = "locate_global" if space in ("global", "const") else "locate_generic"
-    return f"char *at = thread.{method}({address}, {size}, Access::k{access});"
+        return "shared", f"u32({address})"
+    return "global" if space in ("global", "const") else "generic", address
 
 
-def _fenced(order: str, code: str) -> str:
-    before = "thread.release(); " if order in ("release", "acq_rel") else ""
-    return before + code + (" thread.acquire();" if order in ("acquire", "acq_rel") else "")
+def _ordering(parts: _Parts, order: str) -> str:
+    scope = _SCOPES[parts.take(*_SCOPES) or ("sys" if order == "volatile" else "gpu")]
+    acquires, releases = (int(order in (half, "acq_rel")) for half in ("acquire", "release"))
+    return f"Ordering{{Scope::{scope}, {acquires}, {releases}}}"
+
+
+def _strong(parts: _Parts, operand: str, access: str, order: str) -> str:
+    """The arguments that every strong access begins with."""
+    (space, address), size = _address(parts, operand), _width(parts.types[0]) // 8
+    return f"Space::k{space.capitalize()}, {address}, {size}, Access::kStrong{access}, {_ordering(parts, order)}"
 
 
 def _load_or_store(parts: _Parts) -> str:
     (kind,), order, loads = parts.types, parts.take(*_ORDERS), parts.opcode != "st"
-    values, address = parts.operands if loads else parts.operands[::-1]
-    items, size, strong = split_list(values), _width(kind) // 8, str(bool(order)).lower()
-    parts.take(f"v{len(items)}")
-    code = [_locate(parts, address, size * len(items), ("Strong" if order else "") + ("Read" if loads else "Write"))]
+    values, operand = parts.operands if loads else parts.operands[::-1]
+    items, size, access = split_list(values), _width(kind) // 8, "Read" if loads else "Write"
     element = f"{'s' if kind[0] == 's' else 'u'}{size * 8}"
+    if order and len(items) == 1:
+        arguments = _strong(parts, operand, access, order)
+        if loads:
+            return parts.scope.assign(items[0], f"{element}(thread.strong({arguments}, nullptr))")
+        return f"modify(thread, {arguments}, [=](u64) {{ return {parts.scope.value(items[0], kind)}; }});"
+    # A volatile vector is not atomic, so it is checked as data, which a flag has to order.
+    if order not in ("", "volatile"):
+        raise ValueError(order)
+    parts.take(f"v{len(items)}")
+    space, address = _address(parts, operand)
+    located = f"thread.locate_{space}({address}, {size * len(items)}, Access::k{access})"
+    code = ["thread.breathe();"] if order and loads else []
+    code.append(f"char *at = {located if space else f'(char *){address}'};")
     for index, item in enumerate(items):
         if loads:
-            code.append(parts.scope.assign(item, f"load<{element}, {strong}>(at + {index * size})"))
+            code.append(parts.scope.assign(item, f"load<{element}>(at + {index * size})"))
         else:
-            code.append(f"store<{element}, {strong}>(at + {index * size}, {parts.scope.value(item, kind)});")
-    return _fenced(order, " ".join(code))
+            code.append(f"store<{element}>(at + {index * size}, {parts.scope.value(item, kind)});")
+    return " ".join(code)
 
 
 def _atomic(parts: _Parts) -> str:
@@ -218,15 +234,13 @@ def _atomic(parts: _Parts) -> str:
             raise ValueError(operation)
         case _:
             updated = _for_each_half(kind, ["old", value], lambda t, xs: f"op_{operation}<{t}, {flags}>({xs})")
-    update = parts.scope.assign(target, f"update<u{_width(kind)}>(at, [&](u64 old) {{ return {updated}; }})")
-    return _fenced(order, f"{_locate(parts, address, _width(kind) // 8, 'StrongUpdate')} {update}")
+    arguments = _strong(parts, address, "Update", order)
+    return parts.scope.assign(target, f"modify(thread, {arguments}, [=](u64 old) {{ return {updated}; }})")
 
 
 def _fence(parts: _Parts) -> str:
-    parts.take(*_SCOPES, "gl")
     order = parts.take("sc", "acq_rel", "acquire", "release")
-    acquire, release = "thread.acquire(); " * (order != "release"), "thread.release(); " * (order != "acquire")
-    return f"{acquire}{release}__atomic_thread_fence(__ATOMIC_SEQ_CST);"
+    return f"thread.fence({_ordering(parts, order if order in ('acquire', 'release') else 'acq_rel')});"
 
 
 def _barrier(parts: _Parts) -> str:
@@ -261,7 +275,7 @@ def _control(parts: _Parts) -> str:
     parts.take("uni")
     if parts.opcode == "bra":
         return f"goto {parts.scope.label(parts.operands[0])};"
-    statements = {"ret": "return;", "exit": "thread.exit();", "nanosleep": "thread.pause();"}
+    statements = {"ret": "return;", "exit": "thread.exit();", "nanosleep": "thread.sleep();"}
     return statements.get(parts.opcode, 'thread.trap("a trap");')
 
 

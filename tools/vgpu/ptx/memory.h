@@ -1,30 +1,25 @@
-// How threads pass values: loads, stores and atomics at an address already checked, and exchanges within a warp.
-//
-// Strong accesses use the CPU's atomics, because another process may have the same device memory mapped.
+// How threads pass values: plain accesses at an address already checked, strong ones, and exchanges within a warp.
 #pragma once
 
 #include "numbers.h"
 
 namespace vgpu::ptx {
 
-template <class T, bool Strong>
-inline u64 load(const char *at) {
-  if constexpr (Strong) return __atomic_load_n(reinterpret_cast<const T *>(at), __ATOMIC_SEQ_CST);
-  return *reinterpret_cast<const T *>(at);
-}
+template <class T>
+inline u64 load(const char *at) { return *reinterpret_cast<const T *>(at); }
 
-template <class T, bool Strong>
-inline void store(char *at, u64 value) {
-  if constexpr (Strong) __atomic_store_n(reinterpret_cast<T *>(at), T(value), __ATOMIC_SEQ_CST);
-  else *reinterpret_cast<T *>(at) = T(value);
-}
+template <class T>
+inline void store(char *at, u64 value) { *reinterpret_cast<T *>(at) = T(value); }
 
 // Replace a value with a function of it, atomically, and return the old one.
-template <class T, class Function>
-inline u64 update(char *at, Function function) {
-  T *cell = reinterpret_cast<T *>(at), old = load<T, true>(at);
-  while (!__atomic_compare_exchange_n(cell, &old, T(function(old)), false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {}
-  return old;
+template <class Function>
+inline u64 modify(Thread &thread, Space space, u64 address, u32 size, Access access, Ordering ordering, Function function) {
+  struct Adapter final : Update {
+    explicit Adapter(Function function) : function(function) {}
+    u64 operator()(u64 old) const override { return function(old); }
+    Function function;
+  } update(function);
+  return thread.strong(space, address, size, access, ordering, &update);
 }
 
 template <u32 F>

@@ -3,6 +3,7 @@
 #include "devices.h"
 #include "facts.h"
 #include "journal.h"
+#include "scheduler.h"
 
 using namespace vgpu;
 
@@ -36,6 +37,12 @@ const char *vgpu_take_problems() {
 const char *vgpu_settled_counters() {
   settle_if_possible();
   return keep_for_caller(journal::counters_path());
+}
+
+void vgpu_reseed(uint64_t seed) {
+  if (scheduler::is_forked()) return;
+  scheduler::Locked locked;
+  scheduler::reseed(seed);
 }
 
 int64_t vgpu_allocated_bytes(int ordinal) {

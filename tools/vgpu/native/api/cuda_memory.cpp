@@ -20,15 +20,23 @@ AllocationPtr allocation_starting_at(const void *pointer, Origin origin, const c
   return allocation;
 }
 
-// Freeing waits for the device, but gives up on one that has hung, so that the process can still exit.
+// Freeing waits for the devices. If they have stalled it leaves the rest to them, so that the process can still exit.
 void wait_and_release(const void *pointer, Origin origin, const char *maker, const char *call) {
   if (!pointer) return;
   capture::forbid_unsafe_call();
   AllocationPtr allocation = allocation_starting_at(pointer, origin, maker);
+  auto later = std::make_shared<Operation>();
   for (int gpu : devices::visible()) {
-    if (origin != Origin::kMalloc || gpu == allocation->gpu) scheduler::wait_unless_stalled(streams::end_of_device(gpu));
+    if (origin == Origin::kMalloc && gpu != allocation->gpu) continue;
+    OperationPtr end = streams::end_of_device(gpu);
+    if (!scheduler::wait_unless_stalled(end)) scheduler::add_dependency(later, end);
   }
-  if (!allocation->freed) allocations::release(allocation, call);
+  later->step = [allocation](const OperationPtr &) {
+    if (!allocation->freed) allocations::forget(allocation);
+    return Progress::kDone;
+  };
+  bool is_deferred = later->unfinished_dependencies && allocation->is_held();
+  if (!is_deferred && !allocation->freed) allocations::release(allocation, call);
 }
 
 void copy_bytes(void *target, const void *source, size_t count, cudaMemcpyKind kind, cudaStream_t stream, bool is_async) {

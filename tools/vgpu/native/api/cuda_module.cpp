@@ -12,19 +12,35 @@ using namespace vgpu;
 
 namespace {
 
-constexpr u32 kMaxSharedBytes = 48 << 10, kThreadsPerMultiprocessor = 2048, kBlocksPerMultiprocessor = 32;
-
 struct Function {
   std::shared_ptr<const Module> module;
   const KernelCode *code;
-  u64 multiprocessors = facts::number(facts::key(module->gpu, "multiprocessors"));
 };
 
 auto &module_handles = *new Handles<CUmodule, Module>("module");
 auto &function_handles = *new Handles<CUfunction, Function>("kernel's module");
 
-u64 blocks_per_multiprocessor(u64 threads) {
-  return std::min<u64>(kBlocksPerMultiprocessor, kThreadsPerMultiprocessor / std::max<u64>(threads, 1));
+int attribute_of(const Function &function, CUfunction_attribute attribute) {
+  switch (attribute) {
+    case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return function.code->max_threads;
+    case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: return function.code->static_shared_bytes;
+    case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: return kMaxSharedBytes - function.code->static_shared_bytes;
+    case CU_FUNC_ATTRIBUTE_NUM_REGS: return 32;  // Few enough never to limit the occupancy.
+    case CU_FUNC_ATTRIBUTE_PTX_VERSION:
+    case CU_FUNC_ATTRIBUTE_BINARY_VERSION: return facts::number(facts::key(function.module->gpu, "cuda_capability"));
+    case CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: return CU_SHAREDMEM_CARVEOUT_DEFAULT;
+    case CU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES:
+    case CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES:
+    case CU_FUNC_ATTRIBUTE_CACHE_MODE_CA: return 0;
+    default: misuse(cudaErrorNotSupported, concat("attribute ", attribute, " is not modelled"));
+  }
+}
+
+int occupancy(CUfunction function, int threads, size_t dynamic_shared_bytes) {
+  const KernelCode &code = *function_handles.at(function)->code;
+  if (threads <= 0) misuse(cudaErrorInvalidValue, "a block needs a thread");
+  if (u32(threads) > code.max_threads) return 0;
+  return blocks_per_multiprocessor(threads, code.static_shared_bytes + dynamic_shared_bytes);
 }
 
 void check_shape(const KernelCode &code, Dim3 grid, Dim3 block, u64 shared_bytes) {
@@ -32,6 +48,20 @@ void check_shape(const KernelCode &code, Dim3 grid, Dim3 block, u64 shared_bytes
   bool block_fits = volume(block) && volume(block) <= code.max_threads && block.z <= 64;
   if (!grid_fits || !block_fits) misuse(cudaErrorInvalidValue, concat("bad grid or block size for ", code.name));
   if (shared_bytes > kMaxSharedBytes) misuse(cudaErrorInvalidValue, concat("too much shared memory for ", code.name));
+}
+
+// The parameters that come already packed, in cuLaunchKernel's list of options.
+std::vector<char> parameters_in(void **extra, const KernelCode &code) {
+  const char *buffer = nullptr;
+  size_t size = 0, needed = 0;
+  for (; *extra != CU_LAUNCH_PARAM_END; extra += 2) {
+    if (*extra == CU_LAUNCH_PARAM_BUFFER_POINTER) buffer = static_cast<const char *>(extra[1]);
+    else if (*extra == CU_LAUNCH_PARAM_BUFFER_SIZE) size = *static_cast<const size_t *>(extra[1]);
+    else misuse(cudaErrorInvalidValue, "an unknown option");
+  }
+  for (auto [offset, bytes] : std::span(code.parameters, code.parameter_count)) needed = offset + bytes;
+  if (needed && (!buffer || size < needed)) misuse(cudaErrorInvalidValue, concat("too few arguments for ", code.name));
+  return {buffer, buffer + needed};
 }
 
 std::vector<char> pack_parameters(const KernelCode &code, void **arguments) {
@@ -80,18 +110,30 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule handle, const char *
 }
 
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
-  return driver_call(__func__, [&] {
-    const KernelCode &code = *function_handles.at(function)->code;
-    if (attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK) output(value) = code.max_threads;
-    else if (attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES) output(value) = code.static_shared_bytes;
-    else misuse(cudaErrorNotSupported, concat("attribute ", attribute, " is not modelled"));
-  });
+  return driver_call(__func__, [&] { output(value) = attribute_of(*function_handles.at(function), attribute); });
 }
 
-CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int threads, size_t) {
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int threads, size_t shared) {
+  return driver_call(__func__, [&] { output(blocks) = occupancy(function, threads, shared); });
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, CUfunction function, int threads,
+                                                              size_t shared, unsigned) {
+  return driver_call(__func__, [&] { output(blocks) = occupancy(function, threads, shared); });
+}
+
+CUresult cuOccupancyMaxPotentialBlockSize(int *blocks, int *threads, CUfunction handle, CUoccupancyB2DSize shared_for,
+                                          size_t shared, int thread_limit) {
   return driver_call(__func__, [&] {
-    function_handles.at(function);
-    output(blocks) = blocks_per_multiprocessor(threads);
+    const Function &function = *function_handles.at(handle);
+    int most = std::min<int>(function.code->max_threads, thread_limit > 0 ? thread_limit : INT32_MAX), best = 0;
+    output(blocks) = output(threads) = 0;
+    for (int size = most; size > 0; size = (size - 1) / 32 * 32) {
+      int resident = occupancy(handle, size, shared_for ? shared_for(size) : shared);
+      if (resident * size <= best) continue;
+      best = resident * size, *threads = size;
+      *blocks = resident * facts::number(facts::key(function.module->gpu, "multiprocessors"));
+    }
   });
 }
 
@@ -99,18 +141,23 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
                         unsigned block_y, unsigned block_z, unsigned dynamic_shared_bytes, CUstream stream_handle,
                         void **arguments, void **extra) {
   return driver_call(__func__, [&] {
-    const auto &[module, code, multiprocessors] = *function_handles.at(handle);
+    const auto &[module, code] = *function_handles.at(handle);
     StreamPtr stream = streams::resolve(stream_handle);
     if (module->gpu != stream->gpu || module->gpu != devices::current()) {
       misuse(cudaErrorInvalidResourceHandle,
              concat("wrong device: ", code->name, " was loaded on ", devices::name(module->gpu), ", and is launched on ",
                     stream->name, " while ", devices::name(devices::current()), " is current"));
     }
-    if (extra) misuse(cudaErrorNotSupported, "arguments in a buffer are not modelled");
+    if (extra && arguments) misuse(cudaErrorInvalidValue, "the arguments are given in two ways");
     Dim3 grid{grid_x, grid_y, grid_z}, block{block_x, block_y, block_z};
     u64 shared_bytes = u64(code->static_shared_bytes) + dynamic_shared_bytes;
     check_shape(*code, grid, block, shared_bytes);
-    streams::enqueue(*stream, kernel_work({module, code, grid, block, u32(shared_bytes), pack_parameters(*code, arguments),
-                                           multiprocessors * blocks_per_multiprocessor(volume(block))}));
+    static const bool executes = facts::number("execute");
+    if (executes) {
+      auto parameters = extra ? parameters_in(extra, *code) : pack_parameters(*code, arguments);
+      streams::enqueue(*stream, kernel_work({module, code, grid, block, u32(shared_bytes), std::move(parameters)}));
+    } else if (stream->captured.capture) {
+      streams::enqueue(*stream, {concat("kernel ", code->name), nullptr});
+    }
   });
 }

@@ -5,6 +5,7 @@
 #include "capture.h"
 #include "devices.h"
 #include "handles.h"
+#include "traffic.h"
 
 using namespace vgpu;
 
@@ -139,7 +140,8 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
     require(first.gpu == second.gpu, "wrong device: the events belong to different devices");
     if (!scheduler::query(first.recorded) || !scheduler::query(second.recorded)) refuse(cudaErrorNotReady);
     std::chrono::duration<float, std::milli> elapsed = second.recorded->finish_time - first.recorded->finish_time;
-    output(milliseconds) = elapsed.count();
+    auto modelled = int64_t(second.recorded->clock.time - first.recorded->clock.time);
+    output(milliseconds) = traffic::is_timed() ? modelled / (1e3 * traffic::kMicrosecond) : elapsed.count();
   });
 }
 

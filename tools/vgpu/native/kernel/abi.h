@@ -11,25 +11,39 @@ struct Dim3 {
   u32 x, y, z;
 };
 
-// Strong accesses are the atomic and volatile ones.
+// Strong accesses are the atomic ones and the volatile scalars.
 enum class Access { kRead, kWrite, kStrongRead, kStrongWrite, kStrongUpdate };
+enum class Space { kGlobal, kShared, kGeneric };
+enum class Scope { kBlock, kGpu, kSystem };
+
+struct Ordering {
+  Scope scope;
+  bool acquires, releases;
+};
+
+// A word's new value, given its old one.
+struct Update {
+  virtual u64 operator()(u64 old) const = 0;
+};
 
 // One GPU thread, as its code sees it. A call that finds a mistake does not return.
 struct Thread {
-  // Check an access, and return where the CPU finds its bytes.
+  // Check a plain access, and return where the CPU finds its bytes.
   virtual char *locate_global(u64 address, u32 size, Access access) = 0;
   virtual char *locate_shared(u64 offset, u32 size, Access access) = 0;
   virtual char *locate_generic(u64 address, u32 size, Access access) = 0;
 
-  // The two halves of a fence.
-  virtual void release() = 0;
-  virtual void acquire() = 0;
+  // Make a strong access, and return the old value. A read has no update.
+  virtual u64 strong(Space space, u64 address, u32 size, Access access, Ordering ordering, const Update *update) = 0;
+  virtual void fence(Ordering ordering) = 0;
 
   // Wait for the block, and return how many of its threads voted true.
   virtual u32 barrier(bool vote) = 0;
   // Wait for these lanes of the warp, and return the value of each of the 32, or 0 for one that took no part.
   virtual const u32 *exchange(u32 members, u32 value) = 0;
-  virtual void pause() = 0;
+  virtual void sleep() = 0;
+  // Give other threads a turn now and then, in case this one is waiting for them.
+  virtual void breathe() = 0;
   virtual u64 nanoseconds() = 0;
 
   virtual void exit() = 0;

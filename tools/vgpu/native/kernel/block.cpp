@@ -8,7 +8,7 @@ namespace vgpu {
 namespace {
 
 constexpr u32 kWarpSize = 32;
-constexpr u32 kPollsPerTurn = 4;  // More than one, so that a thread with a lone atomic need not be paused.
+constexpr u32 kBreathsPerTurn = 16;
 
 Dim3 position_in(Dim3 size, u64 index) { return {u32(index % size.x), u32(index / size.x % size.y), u32(index / size.x / size.y)}; }
 
@@ -36,6 +36,8 @@ class Block::GpuThread final : public Thread {
     } catch (const ThreadExit &) {
     } catch (const KernelFault &fault) {
       block_.fault_ = fault;
+    } catch (const BlockHang &) {
+      block_.status = Status::kHung;
     }
     state = State::kEnded;
   }
@@ -47,25 +49,38 @@ class Block::GpuThread final : public Thread {
   }
 
   char *locate_global(u64 address, u32 size, Access access) override {
-    prepare(address, size, access);
-    return block_.footprint_.locate(address, size, access);
+    check_alignment(address, size);
+    return block_.agent.footprint.locate(address, size, access);
   }
 
-  char *locate_shared(u64 offset, u32 size, Access access) override {
-    prepare(offset, size, access);
+  char *locate_shared(u64 offset, u32 size, Access) override {
+    check_alignment(offset, size);
     if (offset + size > block_.shared_.size()) throw KernelFault{"overrun of shared memory"};
     return shared + offset;
   }
 
   char *locate_generic(u64 address, u32 size, Access access) override {
-    if (address - u64(shared) < block_.shared_.size()) return locate_shared(address - u64(shared), size, access);
-    bool is_local = address > u64(__builtin_frame_address(0)) && address + size <= stack_top_;
-    bool is_parameter = address >= u64(parameters) && address + size <= u64(parameters) + block_.launch_.parameters.size();
-    return is_local || is_parameter ? reinterpret_cast<char *>(address) : locate_global(address, size, access);
+    char *own = locate_own(address, size, access);
+    return own ? own : locate_global(address, size, access);
   }
 
-  void release() override { block_.footprint_.release(); }
-  void acquire() override { block_.footprint_.acquire(); }
+  u64 strong(Space space, u64 address, u32 size, Access access, Ordering ordering, const Update *update) override {
+    check_alignment(address, size);
+    breathe();
+    char *own = space == Space::kShared    ? locate_shared(address, size, access)
+                : space == Space::kGeneric ? locate_own(address, size, access)
+                                           : nullptr;
+    if (own) return access_word(own, size, update);
+    StrongAccess request{address, size, ordering, index, fences()};
+    auto [value, is_futile] = update ? block_.agent.modify(request, access, *update) : block_.agent.load(request);
+    if (is_futile) {
+      if (ordering.acquires || !block_.polled_address) block_.polled_address = address;
+      sleep();
+    }
+    return value;
+  }
+
+  void fence(Ordering ordering) override { block_.agent.fence(ordering, fences()); }
 
   u32 barrier(bool vote) override {
     offered = vote;
@@ -80,10 +95,18 @@ class Block::GpuThread final : public Thread {
     return received.data();
   }
 
-  void pause() override { suspend_as(State::kRunnable); }
+  void sleep() override {
+    block_.has_polled_ = true;
+    suspend_as(State::kRunnable);
+  }
+
+  void breathe() override {
+    if (++breaths_ % kBreathsPerTurn == 0) suspend_as(State::kRunnable);
+  }
 
   u64 nanoseconds() override {
-    poll();
+    block_.has_read_time = block_.has_polled_ = true;
+    breathe();
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
   }
 
@@ -95,17 +118,25 @@ class Block::GpuThread final : public Thread {
   std::array<u32, kWarpSize> received;
 
  private:
-  void prepare(u64 address, u32 size, Access access) {
+  // The bytes at a generic address that is not in global memory, or null.
+  char *locate_own(u64 address, u32 size, Access access) {
+    if (address - u64(shared) < block_.shared_.size()) return locate_shared(address - u64(shared), size, access);
+    bool is_local = address > u64(__builtin_frame_address(0)) && address + size <= stack_top_;
+    bool is_parameter = address >= u64(parameters) && address + size <= u64(parameters) + block_.launch_.parameters.size();
+    return is_local || is_parameter ? reinterpret_cast<char *>(address) : nullptr;
+  }
+
+  Fences &fences() {
+    if (!fences_) fences_ = std::make_unique<Fences>();
+    return *fences_;
+  }
+
+  static void check_alignment(u64 address, u32 size) {
     if (address & (size - 1)) misaligned(address, size);
-    if (access == Access::kStrongRead || access == Access::kStrongUpdate) poll();
   }
 
   [[noreturn, gnu::noinline]] static void misaligned(u64 address, u32 size) {
     throw KernelFault{concat("misaligned access of ", size, " bytes at ", reinterpret_cast<void *>(address))};
-  }
-
-  void poll() {
-    if (++polls_ % kPollsPerTurn == 0) pause();
   }
 
   void suspend_as(State waiting) {
@@ -116,14 +147,15 @@ class Block::GpuThread final : public Thread {
   Block &block_;
   Fiber::Ptr fiber_;
   u64 stack_top_ = 0;
-  u32 polls_ = 0;
+  u32 breaths_ = 0;
+  std::unique_ptr<Fences> fences_;  // Few threads need them.
 };
 
-Block::Block(const Launch &launch, Footprint &footprint, u64 index)
-    : launch_(launch), footprint_(footprint), position_(position_in(launch.grid, index)), shared_(launch.shared_bytes, -1) {
+Block::Block(const Launch &launch, Agent &agent, u64 index)
+    : agent(agent), launch_(launch), position_(position_in(launch.grid, index)), shared_(launch.shared_bytes, -1) {
   if (!launch.code->may_pause) return;
   threads_.reserve(volume(launch.block));
-  for (u32 number = 0; number < volume(launch.block); ++number) threads_.emplace_back(*this, number);
+  for (u32 number = 0; number < volume(launch.block); ++number) ready_.push_back(&threads_.emplace_back(*this, number));
 }
 
 Block::~Block() = default;
@@ -135,50 +167,53 @@ void Block::run_without_pausing() {
       for (at.x = 0; at.x < launch_.block.x; ++at.x, ++thread.index) {
         thread.run();
         if (fault_) throw *fault_;
+        if (status == Status::kHung) return;
       }
     }
   }
+  status = Status::kEnded;
 }
 
-bool Block::advance() {
+void Block::run_ready_threads() {
   using enum GpuThread::State;
-  if (!launch_.code->may_pause) {
-    run_without_pausing();
-    return true;
-  }
-  bool any_ended = false, any_runnable = false;
-  for (GpuThread &thread : threads_) {
-    if (thread.state != kRunnable) continue;
-    thread.take_turn();
+  running_.swap(ready_);
+  ready_.clear();
+  for (GpuThread *thread : running_) {
+    thread->take_turn();
     if (fault_) throw *fault_;
-    any_ended |= thread.state == kEnded;
-    any_runnable |= thread.state == kRunnable;
+    if (status == Status::kHung) return;
+    if (thread->state == kRunnable) ready_.push_back(thread);
+    else ++(thread->state == kAtBarrier ? at_barrier_ : thread->state == kAtExchange ? at_exchange_ : ended_);
   }
-  if (std::ranges::all_of(threads_, [](const GpuThread &thread) { return thread.state == kEnded; })) return true;
-  polling_ = any_runnable && !any_ended;
-  if (!open_warp_exchanges() && !open_barrier() && !any_runnable) {
-    throw KernelFault{"deadlock: the threads of a block wait at different barriers"};
-  }
-  return false;
 }
 
-// Threads that have ended are not waited for, here or in a warp.
-bool Block::open_barrier() {
+void Block::advance() {
+  if (!launch_.code->may_pause) return run_without_pausing();
+  u64 progress = agent.progress() + ended_;
+  run_ready_threads();
+  if (status == Status::kHung) return;
+  if (agent.progress() + ended_ != progress) has_polled_ = false;
+  status = ended_ == threads_.size() ? Status::kEnded : has_polled_ ? Status::kPolling : Status::kWorking;
+  if (status == Status::kEnded) return;
+  // Threads that have ended are not waited for, here or in a warp.
+  if (at_exchange_) open_warp_exchanges();
+  else if (at_barrier_ + ended_ == threads_.size()) open_barrier();
+  if (ready_.empty()) throw KernelFault{"deadlock: the threads of a block wait at different barriers"};
+}
+
+void Block::open_barrier() {
   using enum GpuThread::State;
-  auto has_arrived = [](const GpuThread &thread) { return thread.state == kAtBarrier || thread.state == kEnded; };
-  if (!std::ranges::all_of(threads_, has_arrived)) return false;
-  barrier_votes_ = 0;
+  at_barrier_ = barrier_votes_ = 0;
   for (GpuThread &thread : threads_) {
     if (thread.state == kEnded) continue;
     barrier_votes_ += thread.offered;
     thread.state = kRunnable;
+    ready_.push_back(&thread);
   }
-  return true;
 }
 
-bool Block::open_warp_exchanges() {
+void Block::open_warp_exchanges() {
   using enum GpuThread::State;
-  bool opened = false;
   for (const GpuThread &waiter : threads_) {
     if (waiter.state != kAtExchange) continue;
     size_t first = waiter.index / kWarpSize * kWarpSize;
@@ -189,11 +224,12 @@ bool Block::open_warp_exchanges() {
     std::array<u32, kWarpSize> values = {};
     for (const GpuThread &lane : warp) values[lane.index % kWarpSize] = takes_part(lane) ? lane.offered : 0;
     for (GpuThread &lane : warp) {
-      if (takes_part(lane)) lane.received = values, lane.state = kRunnable;
+      if (!takes_part(lane)) continue;
+      lane.received = values, lane.state = kRunnable;
+      ready_.push_back(&lane);
+      --at_exchange_;
     }
-    opened = true;
   }
-  return opened;
 }
 
 }  // namespace vgpu

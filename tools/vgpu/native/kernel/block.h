@@ -1,8 +1,8 @@
 // One block of a running kernel: its threads, its shared memory, and their barriers.
 #pragma once
 
+#include "kernel/agent.h"
 #include "kernel/fiber.h"
-#include "kernel/footprint.h"
 #include "kernel/module.h"
 
 namespace vgpu {
@@ -14,36 +14,40 @@ struct Launch {
   Dim3 grid, block;
   u32 shared_bytes;
   std::vector<char> parameters;
-  u64 max_resident_blocks;
 };
 
 inline u64 volume(Dim3 size) { return u64(size.x) * size.y * size.z; }
 
 class Block {
  public:
-  Block(const Launch &launch, Footprint &footprint, u64 index);
+  enum class Status { kWorking, kPolling, kHung, kEnded };
+
+  Block(const Launch &launch, Agent &agent, u64 index);
   ~Block();
 
-  // Give each thread that can run a turn, and return whether all have ended. Throws KernelFault.
-  bool advance();
+  // Give each thread that can run a turn. Throws KernelFault.
+  void advance();
 
-  // Whether the last turn left a thread polling, and ended none.
-  bool is_polling() const { return polling_; }
+  Agent &agent;
+  Status status = Status::kWorking;
+  u64 polled_address = 0;
+  bool has_read_time = false;
 
  private:
   class GpuThread;
 
   void run_without_pausing();
-  bool open_barrier();
-  bool open_warp_exchanges();
+  void run_ready_threads();
+  void open_barrier();
+  void open_warp_exchanges();
 
   const Launch &launch_;
-  Footprint &footprint_;
   const Dim3 position_;
   std::vector<char> shared_;
   std::vector<GpuThread> threads_;
-  u32 barrier_votes_ = 0;
-  bool polling_ = false;
+  std::vector<GpuThread *> ready_, running_;
+  u32 at_barrier_ = 0, at_exchange_ = 0, ended_ = 0, barrier_votes_ = 0;
+  bool has_polled_ = false;           // Since the last progress. A loop that polls may pass through barriers too.
   std::optional<KernelFault> fault_;  // An exception cannot leave a fiber.
 };
 

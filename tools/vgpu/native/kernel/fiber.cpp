@@ -20,7 +20,9 @@ Fiber::Fiber() : stack_(mmap(nullptr, kStackSize, PROT_READ | PROT_WRITE, MAP_PR
   ucontext_t context;
   getcontext(&context);
   context.uc_stack.ss_sp = stack_;
-  context.uc_stack.ss_size = kStackSize;
+  // Stacks that all began at the same offset in a page would compete for the same few cache lines.
+  static size_t count = 0;
+  context.uc_stack.ss_size = kStackSize - ++count % 47 * 64;
   makecontext(&context, run_jobs, 0);
   new_fiber = this;
   if (!_setjmp(outside_)) setcontext(&context);

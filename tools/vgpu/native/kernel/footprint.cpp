@@ -1,7 +1,7 @@
 #include "kernel/footprint.h"
 
 #include <bit>
-#include <utility>
+#include <cstring>
 
 #include "devices.h"
 #include "facts.h"
@@ -10,13 +10,18 @@
 namespace vgpu {
 namespace {
 
+using traffic::Fault;
+
+constexpr u64 kMostFlagBytes = 512;  // More strong accesses than this to one page are taken for data.
+
 bool reads(Access access) { return access != Access::kWrite && access != Access::kStrongWrite; }
 bool writes(Access access) { return access != Access::kRead && access != Access::kStrongRead; }
+bool is_strong(Access access) { return access >= Access::kStrongRead; }
 
 // Joins touching ranges before they are checked.
 class RangeChecker {
  public:
-  explicit RangeChecker(const Operation &operation) : operation_(operation) {}
+  explicit RangeChecker(const Actor &actor) : actor_(actor) {}
   ~RangeChecker() { check(); }
 
   void add(Allocation &allocation, Access access, u64 begin, u64 count) {
@@ -30,11 +35,11 @@ class RangeChecker {
  private:
   void check() {
     if (!allocation_) return;
-    if (allocation_->freed) journal::report(concat(*operation_.label, ": use after free of ", allocation_->describe()));
-    else allocation_->check(begin_, end_ - begin_, {writes(access_), access_ >= Access::kStrongRead}, operation_);
+    if (allocation_->freed) journal::report(concat(*actor_.label, ": use after free of ", allocation_->describe()));
+    else allocation_->check(begin_, end_ - begin_, {writes(access_), is_strong(access_)}, actor_);
   }
 
-  const Operation &operation_;
+  const Actor &actor_;
   Allocation *allocation_ = nullptr;
   Access access_ = Access::kRead;
   u64 begin_ = 0, end_ = 0;
@@ -52,57 +57,78 @@ Footprint::Page &Footprint::find_page(u64 key, u64 address, u32 size, Access acc
   if (owner != gpu_ && owner != devices::kHost && !devices::has_peer_access(gpu_, owner)) {
     throw KernelFault{concat("peer access to ", devices::name(owner), " is not enabled")};
   }
-  progressed_ |= access != Access::kStrongRead && access != Access::kStrongUpdate;
+  Fault met = writes(access) ? traffic::fault_on({gpu_, owner}) : Fault::kNone;
+  if (met == Fault::kNone && reads(access)) met = traffic::fault_on({owner, gpu_});
+  if (met == Fault::kHang) throw BlockHang{};
+  work_ += !is_strong(access);
   u64 start = address / kPageSize * kPageSize;
   u64 begin = std::max(start, allocation->address), end = std::min(start + kPageSize, allocation->address + allocation->size);
-  return pages_.try_emplace(key, key, allocation, begin, end, allocation->bytes(begin, end - begin)).first->second;
+  return pages_.try_emplace(key, key, allocation, begin, end, allocation->bytes(begin, end - begin), met).first->second;
 }
 
-void Footprint::synchronise(Allocation &allocation, u64 address, Access access) {
-  if (reads(access)) {
-    if (auto flag = allocation.released.find(address); flag != allocation.released.end()) observed_.join(flag->second);
+char *Footprint::divert(const Page &page, char *bytes, u32 size, Access access) {
+  if (page.fault == Fault::kCorrupt && writes(access)) return bytes;  // Not yet written; `check_pages` damages them.
+  diverted_ = {};
+  if (page.fault == Fault::kCorrupt) {
+    std::memcpy(diverted_.data(), bytes, size);
+    traffic::corrupt(diverted_.data(), size);
   }
-  if (writes(access) && released_) allocation.released[address].join(*released_);
+  return diverted_.data();
 }
 
-void Footprint::release() {
-  flush();
-  released_ = operation_.clock;
-  scheduler::tick(operation_);
+// Corruption spares these: a damaged flag would show as races, which blame the program for the link.
+Footprint::Word Footprint::locate_strong(u64 address, u32 size, Access access) {
+  Page &page = touch(address, size, access);
+  if (page.allocation->freed) throw KernelFault{"use after free of " + page.allocation->describe()};
+  return {*page.allocation, address, size, page.fault == Fault::kDrop ? nullptr : page.bytes + (address - page.begin)};
 }
 
-void Footprint::acquire() {
-  if (operation_.clock.covers(observed_)) return;
-  flush();  // What came before the acquire must not benefit from it.
-  operation_.clock.join(observed_);
-}
-
-void Footprint::count_traffic(const Page &page, Access access) const {
-  if (reads(access)) devices::count_transfer(page.allocation->gpu, gpu_, page.traffic);
-  if (writes(access)) devices::count_transfer(gpu_, page.allocation->gpu, page.traffic);
-}
-
-void Footprint::flush() {
-  std::vector<const Page *> ordered;
-  for (const auto &[key, page] : pages_) ordered.push_back(&page);
-  std::ranges::sort(ordered, {}, [](const Page *page) { return std::pair(page->key % kAccessKinds, page->key); });
-  for (RangeChecker ranges(operation_); const Page *page : ordered) {
+void Footprint::check_pages(const std::vector<const Page *> &pages) {
+  for (RangeChecker ranges(actor_); const Page *page : pages) {
     auto access = Access(page->key % kAccessKinds);
-    count_traffic(*page, access);
+    bool corrupts = page->fault == Fault::kCorrupt && access == Access::kWrite && !page->allocation->freed;
     u64 address = page->key / kAccessKinds * kPageSize;
     for (u64 word : page->touched) {
       while (word) {
         int first = std::countr_zero(word), count = std::countr_one(word >> first);
         ranges.add(*page->allocation, access, address + first, count);
+        if (corrupts) traffic::corrupt(page->bytes + (address + first - page->begin), count);
         word &= word + (1ul << first);  // The carry clears the run.
       }
       address += 64;
     }
   }
+}
+
+// All the traffic flows at once. How often a flag was polled is chance, so polls count once and take no time.
+void Footprint::account_for(const std::vector<const Page *> &pages) {
+  std::map<std::pair<int, int>, u64> timed;
+  for (const Page *page : pages) {
+    auto access = Access(page->key % kAccessKinds);
+    u64 distinct = 0;
+    for (u64 word : page->touched) distinct += word ? std::popcount(word) : 0;
+    u64 bytes = access == Access::kStrongRead ? distinct : page->traffic;
+    auto carry = [&](int source, int target) {
+      traffic::count({source, target}, bytes);
+      if (traffic::is_timed() && (!is_strong(access) || distinct > kMostFlagBytes)) timed[{source, target}] += bytes;
+    };
+    if (reads(access)) carry(page->allocation->gpu, gpu_);
+    if (writes(access)) carry(gpu_, page->allocation->gpu);
+  }
+  for (Picoseconds start = actor_.clock.time; auto [ends, bytes] : timed) {
+    actor_.clock.time = std::max(actor_.clock.time, traffic::book({ends.first, ends.second}, bytes, start));
+  }
+}
+
+void Footprint::flush() {
+  if (pages_.empty()) return;
+  std::vector<const Page *> ordered;
+  for (const auto &[key, page] : pages_) ordered.push_back(&page);
+  std::ranges::sort(ordered, {}, [](const Page *page) { return std::pair(page->key % kAccessKinds, page->key); });
+  check_pages(ordered);
+  account_for(ordered);
   pages_.clear();
   recent_ = {};
 }
-
-bool Footprint::made_progress() { return std::exchange(progressed_, false); }
 
 }  // namespace vgpu

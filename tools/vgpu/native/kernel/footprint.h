@@ -1,14 +1,15 @@
-// A running kernel's view of global memory. It checks each access, and remembers exactly which bytes were touched.
+// An actor's view of global memory. It checks each access, and remembers exactly which bytes were touched.
 //
 // Bytes are collected in bitmaps and handed to the race detector as ranges, because that is far too slow to ask about
-// every access. So the whole kernel counts as one actor, and a release by one thread publishes what all have done.
+// every access.
 #pragma once
 
 #include <array>
-#include <optional>
+#include <unordered_map>
 
 #include "allocations.h"
 #include "kernel/abi.h"
+#include "traffic.h"
 
 namespace vgpu {
 
@@ -17,30 +18,34 @@ struct KernelFault {
   std::string problem;
 };
 
+// Stops the block for ever.
+struct BlockHang {};
+
 class Footprint {
  public:
-  Footprint(int gpu, Operation &operation) : gpu_(gpu), operation_(operation) {}
+  Footprint(int gpu, Actor &actor) : gpu_(gpu), actor_(actor) {}
 
-  // The access must be aligned to its size, and so lies within one page and one word of its bitmap.
+  // A plain access. It must be aligned to its size, and so lies within one page and one word of its bitmap.
   char *locate(u64 address, u32 size, Access access) {
-    u64 key = address / kPageSize * kAccessKinds + u64(access);
-    Page *&page = recent_[key * 0x9e3779b97f4a7c15 >> (64 - kRecentBits)];
-    if (!page || page->key != key) page = &find_page(key, address, size, access);
-    if (address < page->begin || address + size > page->end) fault(address, size);
-    page->touched[address % kPageSize / 64] |= ((1ul << size) - 1) << address % 64;
-    page->traffic += size;
-    if (access >= Access::kStrongRead) synchronise(*page->allocation, address, access);
-    return page->bytes + (address - page->begin);
+    Page &page = touch(address, size, access);
+    char *bytes = page.bytes + (address - page.begin);
+    return page.fault == traffic::Fault::kNone ? bytes : divert(page, bytes, size, access);
   }
 
-  void release();
-  void acquire();
+  struct Word {
+    Allocation &allocation;
+    u64 address;
+    u32 size;
+    char *bytes;  // Null if a fault drops the access.
+  };
+  Word locate_strong(u64 address, u32 size, Access access);
 
-  // Check and count the accesses so far, and forget them.
+  // Check, count and time the accesses so far, and forget them.
   void flush();
+  bool is_empty() const { return pages_.empty(); }
 
-  // Whether there has been a write, or a read of a new page, since the last call. Polling is neither.
-  bool made_progress();
+  // Grows with each plain access to a new page. Polling leaves it alone.
+  u64 work() const { return work_; }
 
  private:
   static constexpr u64 kPageSize = allocations::kPageSize, kAccessKinds = 8, kRecentBits = 6;
@@ -51,22 +56,33 @@ class Footprint {
     AllocationPtr allocation;
     u64 begin, end;  // The part of the page that is allocated.
     char *bytes;
+    traffic::Fault fault;
     u64 traffic = 0;
     std::array<u64, kPageSize / 64> touched = {};
   };
 
+  Page &touch(u64 address, u32 size, Access access) {
+    u64 key = address / kPageSize * kAccessKinds + u64(access);
+    Page *&page = recent_[key * 0x9e3779b97f4a7c15 >> (64 - kRecentBits)];
+    if (!page || page->key != key) page = &find_page(key, address, size, access);
+    if (address < page->begin || address + size > page->end) fault(address, size);
+    page->touched[address % kPageSize / 64] |= ((1ul << size) - 1) << address % 64;
+    page->traffic += size;
+    return *page;
+  }
+
   Page &find_page(u64 key, u64 address, u32 size, Access access);
   [[noreturn]] static void fault(u64 address, u32 size);
-  void synchronise(Allocation &allocation, u64 address, Access access);
-  void count_traffic(const Page &page, Access access) const;
+  char *divert(const Page &page, char *bytes, u32 size, Access access);
+  void check_pages(const std::vector<const Page *> &pages);
+  void account_for(const std::vector<const Page *> &pages);
 
   const int gpu_;
-  Operation &operation_;
+  Actor &actor_;
   std::unordered_map<u64, Page> pages_;
   std::array<Page *, 1 << kRecentBits> recent_ = {};
-  std::optional<Clock> released_;  // What this kernel's strong writes publish.
-  Clock observed_;                 // What its strong reads have seen published, and its next acquire will learn.
-  bool progressed_ = false;
+  alignas(32) std::array<char, 32> diverted_;  // Stands in for the bytes of an access that meets a fault.
+  u64 work_ = 0;
 };
 
 }  // namespace vgpu

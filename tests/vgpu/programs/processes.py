@@ -1,0 +1,133 @@
+"""One process for each GPU."""
+
+import mmap
+import multiprocessing
+import os
+import random
+import signal
+import time
+
+import numpy
+from cupy.cuda import runtime
+
+from tools import vgpu
+
+from ..support import ARENA_WORDS, new_stream, pinned, run, start_ring, wait_until, zeros
+
+DEADLINE = 60
+_context = multiprocessing.get_context("fork")  # Cheap, and safe because the parent never uses CUDA.
+
+
+class Team:
+    """Runs a function in a process for each rank, and lets them meet."""
+
+    def __init__(self, size):
+        self.size, self.rank = size, None
+        self._barrier, self._board = _context.Barrier(size, timeout=DEADLINE), _context.RawArray("c", 128 * size)
+
+    def meet(self):
+        self._barrier.wait()
+
+    def exchange(self, message):
+        """Every rank's message, each padded to 128 bytes."""
+        self._board[128 * self.rank : 128 * self.rank + len(message)] = message
+        self.meet()
+        messages = [self._board[128 * rank : 128 * (rank + 1)] for rank in range(self.size)]
+        self.meet()
+        return messages
+
+    def run(self, function):
+        """Each rank's result, or None if it died."""
+        started = [self._start(function, rank) for rank in range(self.size)]
+        for process, _ in started:
+            process.join(DEADLINE)
+            process.kill()
+        return [results.recv() if process.exitcode == 0 else None for process, results in started]
+
+    def _start(self, function, rank):
+        def main():
+            self.rank = rank
+            runtime.setDevice(rank)
+            sender.send(function())
+
+        results, sender = _context.Pipe(duplex=False)
+        process = _context.Process(target=main)
+        process.start()
+        return process, results
+
+
+def _through_ipc(team):
+    own = zeros(team.rank, ARENA_WORDS)
+    handles = team.exchange(runtime.ipcGetMemHandle(own.data.ptr))
+    return [own if rank == team.rank else runtime.ipcOpenMemHandle(handle[:64]) for rank, handle in enumerate(handles)]
+
+
+def _through_host(team, file, first_byte, kept):
+    """Each rank maps the file from another offset, and so has the arenas at other addresses."""
+    skipped = team.rank * mmap.PAGESIZE
+    memory = numpy.frombuffer(mmap.mmap(file, 0, offset=skipped), "u1")[first_byte - skipped :]
+    kept.append(memory)
+    runtime.hostRegister(memory.ctypes.data, 8 * ARENA_WORDS * team.size, 0)
+    return [memory.ctypes.data + 8 * ARENA_WORDS * rank for rank in range(team.size)]
+
+
+def rings(cases):
+    """For each rank and each (memory, mistake): whether the sums were right, and the problems."""
+    team, file, kept = Team(3), os.memfd_create("arenas"), []
+    os.ftruncate(file, (len(cases) + 1) << 20)
+
+    def one_case(number, memory, mistake):
+        arenas = _through_ipc(team) if memory == "ipc" else _through_host(team, file, (number + 1) << 20, kept)
+        kept.append(arenas)
+        stream = new_stream(team.rank)
+        sums = start_ring(stream, team.rank, arenas, mistake=mistake)
+        stream.synchronize()
+        team.meet()
+        return bool((sums.get() == 6).all()), vgpu.take_problems()
+
+    return team.run(lambda: [one_case(number, *case) for number, case in enumerate(cases)])
+
+
+def killed(seed):
+    """Rank 1 dies in the middle of an endless ring. The others abort, read its arena, and run a ring of their own."""
+    team = Team(3)
+
+    def main():
+        arenas, abort, stream = _through_ipc(team), pinned(1), new_stream(team.rank)
+        alone = zeros(team.rank, ARENA_WORDS)
+        if team.rank == 1:
+            arenas[1][-2:].set(numpy.array([42, 42]))
+            runtime.deviceSynchronize()
+        victim = int(team.exchange(b"%20d" % os.getpid())[1][:20])
+        seen = start_ring(stream, team.rank, arenas, rounds=2**60, abort=abort.ctypes.data)
+        team.meet()
+        time.sleep(random.Random(seed).random() / 50)
+        if team.rank == 1:
+            os.kill(victim, signal.SIGKILL)
+        wait_until(lambda: not os.path.exists(f"/proc/{victim}/fd/0"))
+        abort[0] = 1
+        stream.synchronize()
+        run("forward", stream, seen, arenas[1] + 8 * (ARENA_WORDS - 2), 1, 1, 0, 0)
+        stream.synchronize()
+        sums = start_ring(stream, 0, [alone])
+        stream.synchronize()
+        survivors.wait()
+        return bool(seen.get()[0] == 42 and (sums.get() == 6).all())
+
+    survivors = _context.Barrier(2, timeout=DEADLINE)
+    return team.run(main)
+
+
+def waiting_for_each_other(delay):
+    """Each rank's kernel waits for the other's flag. Given a delay, rank 1 sets its peer's that much later instead."""
+    team = Team(2)
+
+    def main():
+        arenas, stream = _through_ipc(team), new_stream(team.rank)
+        is_late = delay and team.rank == 1
+        time.sleep(delay if is_late else 0)
+        run("forward", stream, 0, 0, 0, 1, 0 if is_late else arenas[team.rank], arenas[1 - team.rank])
+        stream.synchronize()
+        return vgpu.take_problems()
+
+    return team.run(main)

@@ -1,0 +1,19 @@
+// Deadlocks: every process's GPU work only polls, and has for a while, and the hosts wait for it.
+//
+// A kernel that reads the time or host memory may yet end by itself, and a free thread may yet launch what it waits
+// for. Such a deadlock is only suspected: the report is withdrawn if anything moves.
+#pragma once
+
+#include "scheduler.h"
+
+namespace vgpu::deadlock {
+
+enum class Hosts { kFree, kSomeBlocked, kAllBlocked };
+
+std::chrono::nanoseconds patience();
+void note_progress();
+
+// Call while these operations, which are all that can run, only spin. Returns whether they can never end.
+bool examine(const std::vector<OperationPtr> &spinning, Hosts hosts);
+
+}  // namespace vgpu::deadlock
