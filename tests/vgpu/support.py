@@ -1,5 +1,6 @@
 """Helpers for tests and programs. CuPy is imported late, because virtual GPUs must be activated first."""
 
+import contextlib
 import functools
 import time
 from pathlib import Path
@@ -89,3 +90,14 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.001)
+
+
+@contextlib.contextmanager
+def nccl_group():
+    from cupy.cuda import nccl
+
+    nccl.groupStart()
+    try:
+        yield
+    finally:
+        nccl.groupEnd()

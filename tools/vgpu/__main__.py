@@ -1,6 +1,7 @@
 """The command line: python -m tools.vgpu --machine NAME -- COMMAND."""
 
 import argparse
+import dataclasses
 import sys
 from pathlib import Path
 
@@ -26,7 +27,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--patience", type=seconds, default=Options.patience, metavar="SECONDS", help="polling that makes a deadlock"
     )
-    parser.add_argument("--no-execute", action="store_true", help="count kernel launches, but do not run them")
+    parser.add_argument("--no-execute", dest="execute", action="store_false", help="count kernels but do not run them")
+    parser.add_argument("--no-nccl", dest="nccl", action="store_false", help="act as if NCCL were not installed")
     parser.add_argument("--timed", action="store_true", help="make events measure a model's time")
     parser.add_argument("--report", type=Path, metavar="FILE", help="write problems and counters there, as JSON")
     parser.add_argument("--prepare", action="store_true", help="only build what is missing from the cache")
@@ -45,7 +47,7 @@ def main() -> int:
             relink.overlay()
             return 0
         chosen = faults.apply(machine.load(options.machine), options.fault)
-        how = Options(options.shuffle, options.seed, options.patience, not options.no_execute, options.timed)
+        how = Options(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Options)})
         return launcher.run(options.command, chosen, how, options.report)
     except (VgpuError, OSError) as error:
         print(f"vgpu: {error}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Build the stand-ins for libcuda, libcudart and libnvidia-ml from native/."""
+"""Build the stand-ins for libcuda, libcudart, libnccl and libnvidia-ml from native/."""
 
 import platform
 from pathlib import Path
@@ -8,8 +8,9 @@ from . import cache, headers
 NATIVE = Path(__file__).with_name("native")
 CORE = "libvgpu.so"
 RUNTIME = "libcudart.so.13"
-# The three share one state, so each is an empty library that depends on the core.
-STAND_INS = ("libcuda.so.1", RUNTIME, "libnvidia-ml.so.1")
+NCCL = "libnccl.so.2"
+# They share one state, so each is an empty library that depends on the core.
+STAND_INS = (NCCL, "libcuda.so.1", RUNTIME, "libnvidia-ml.so.1")
 
 # Header, return type, and that type's code for "not supported".
 _APIS = (
@@ -17,6 +18,7 @@ _APIS = (
     ("cuda_runtime_api.h", "cudaError_t", 801),
     ("cuda_profiler_api.h", "cudaError_t", 801),
     ("nvml.h", "nvmlReturn_t", 3),
+    ("nccl.h", "ncclResult_t", 3),
 )
 _ERROR_ENUMS = {
     "driver": ("cuda.h", "cudaError_enum"),
@@ -30,6 +32,7 @@ _FLAGS = ("-std=c++20", "-O2", "-Wall", "-Wextra", "-U_FORTIFY_SOURCE", "-fno-se
 def libraries() -> Path:
     """The folder of the stand-in libraries."""
     sources = sorted(path for path in NATIVE.rglob("*") if path.is_file())
+    sources += sorted(NATIVE.parent.glob("ptx/*.h"))  # NCCL reduces with the same arithmetic as kernels.
     included = [headers.find(header) for header, _, _ in _APIS]
     key = cache.digest(platform.machine(), Path(__file__), *sources, *included)
     return cache.folder(f"libraries-{key}", _build)
@@ -48,11 +51,13 @@ def _build(folder: Path) -> None:
     cache.run_tool("g++", "-c", "-fPIC", "-xc", "-", "-o", folder / "stubs.o", stdin=_stubs())
     # One translation unit: parsing the standard library once is most of the saving.
     unit = "".join(f'#include "{path}"\n' for path in sorted(NATIVE.rglob("*.cpp")))
-    includes = (headers.include_flag(), f"-I{NATIVE}", f"-I{folder}")
+    includes = (headers.include_flag(), *headers.nccl_flags(), f"-I{NATIVE}", f"-I{NATIVE}/kernel", f"-I{folder}")
     output = ("-shared", "-fPIC", f"-Wl,-soname,{CORE},-Bsymbolic,-z,nodelete", "-o", folder / CORE)
     cache.run_tool("g++", *_FLAGS, *includes, *output, "-xc++", "-", "-xnone", folder / "stubs.o", "-ldl", stdin=unit)
     for name in STAND_INS:
-        link_empty_library(folder / name, folder / CORE, "-Wl,-rpath,$ORIGIN")
+        # CuPy loads the wheel's NCCL by its path unless one is loaded already, so the runtime brings this one along.
+        needed = [folder / CORE, folder / NCCL] if name == RUNTIME else [folder / CORE]
+        link_empty_library(folder / name, *needed, "-Wl,-rpath,$ORIGIN")
 
 
 def _stubs() -> str:

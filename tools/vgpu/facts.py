@@ -32,6 +32,9 @@ def describe(machine: Machine, options: Options) -> Facts:
     yield "patience_ms", round(options.patience * 1000)
     yield "execute", int(options.execute)
     yield "timed", int(options.timed)
+    yield "nccl", int(options.nccl)
+    yield "nccl.slowdown", machine.slowdowns.get("nccl", 1)
+    yield "nccl.latency_us", machine.nccl_latency_us
     yield "cuda_order", _cuda_order(machine, options.shuffle, options.seed)
     yield from _paths(machine)
     for function, code in machine.nvml_errors.items():

@@ -11,7 +11,7 @@ from .machine import Machine
 FORMS = (
     "drop:A-B, corrupt:A-B, hang:A-B, lane-down:A-B, lane-down:A-switch, lane-down:A-cpu, lost:A, no-permission:A, "
     "mig:A, narrow:A:WIDTH, idle:A:GENERATION, anonymous-switch, nvml:FUNCTION:ERROR, "
-    "slow:A-B:FACTOR, slow:nvlink:FACTOR, slow:host:FACTOR"
+    "slow:A-B:FACTOR, slow:nvlink:FACTOR, slow:host:FACTOR, slow:nccl:FACTOR, latency:nccl:MICROSECONDS"
 )
 
 
@@ -42,10 +42,12 @@ def _inject(machine: Machine, fault: str) -> None:
     match fault.split(":"):
         case ["drop" | "corrupt" | "hang" as kind, pair] if "-" in pair:
             machine.copy_faults[ends(pair)] = kind
-        case ["slow", "nvlink" | "host" as part, factor]:
+        case ["slow", "nvlink" | "host" | "nccl" as part, factor]:
             machine.slowdowns[part] = _number(factor, least=0.001)
         case ["slow", pair, factor] if "-" in pair:
             machine.slowdowns["-".join(map(str, sorted(ends(pair))))] = _number(factor, least=1)
+        case ["latency", "nccl", microseconds]:
+            machine.nccl_latency_us = _number(microseconds, least=0)
         case ["lane-down", pair] if "-" in pair:
             near, far = pair.split("-", 1)
             _take_lane_down(machine, index(near), far if far in ("switch", "cpu") else index(far))

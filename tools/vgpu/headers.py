@@ -13,8 +13,9 @@ INSTALL_HINT = f"run: pip install -r {Path(__file__).with_name('requirements.txt
 def find(name: str) -> Path:
     spec = importlib.util.find_spec("nvidia")
     for package in (spec and spec.submodule_search_locations) or ():
-        if (path := Path(package, "cu13", "include", name)).exists():
-            return path
+        for component in ("cu13", "nccl"):
+            if (path := Path(package, component, "include", name)).exists():
+                return path
     raise VgpuError(f"NVIDIA's {name} is not installed; {INSTALL_HINT}")
 
 
@@ -22,9 +23,15 @@ def include_flag() -> str:
     return f"-I{find('cuda.h').parent}"
 
 
+def nccl_flags() -> list[str]:
+    """nccl.h includes headers that it does not need, and that need more packages. Their guards keep them out."""
+    guards = ("RUNTIME", "FP16", "BF16", "FP8")
+    return [f"-I{find('nccl.h').parent}", *(f"-D__CUDA_{name}_H__" for name in guards)]
+
+
 def functions(header: str, returning: str) -> list[str]:
     """The functions that a header declares, under the names that the linker sees."""
-    text = run_tool("g++", "-E", "-P", "-xc", include_flag(), find(header))
+    text = run_tool("g++", "-E", "-P", "-xc", include_flag(), *nccl_flags(), find(header))
     return sorted(set(re.findall(rf"\b{returning}\s+(\w+)\s*\(", text)))
 
 

@@ -21,7 +21,7 @@ def run(command: list[str], machine: Machine, options: Options, report: Path | N
     with tempfile.TemporaryDirectory(prefix="vgpu-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         session.create(folder, machine, options)
-        status = _supervise(command, _environment(folder))
+        status = _supervise(command, _environment(folder, options))
         problems, counters = session.problems(folder), session.counters(folder)
     for problem in problems:
         print(f"vgpu: {problem}", file=sys.stderr)
@@ -32,9 +32,10 @@ def run(command: list[str], machine: Machine, options: Options, report: Path | N
     return status or (PROBLEM_STATUS if problems else 0)
 
 
-def _environment(folder: Path) -> dict[str, str]:
+def _environment(folder: Path, options: Options) -> dict[str, str]:
     environment = {**os.environ, **session.cupy_environment(), session.VARIABLE: str(folder)}
-    ahead = {"PATH": Path(sys.executable).parent, "LD_LIBRARY_PATH": build.libraries(), "PYTHONPATH": relink.overlay()}
+    overlay = relink.overlay(with_nccl=options.nccl)
+    ahead = {"PATH": Path(sys.executable).parent, "LD_LIBRARY_PATH": build.libraries(), "PYTHONPATH": overlay}
     for variable, first in ahead.items():
         environment[variable] = os.pathsep.join(filter(None, [str(first), environment.get(variable)]))
     return environment

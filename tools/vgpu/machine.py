@@ -67,6 +67,7 @@ class Machine:
     copy_faults: dict[tuple[int, int], str] = field(default_factory=dict)
     nvml_errors: dict[str, int] = field(default_factory=dict)
     slowdowns: dict[str, float] = field(default_factory=dict)
+    nccl_latency_us: float = 10
 
     def active_lanes(self, gpu: int, remote: int | str) -> list[Lane]:
         return [lane for lane in self.lanes[gpu] if lane.active and lane.remote == remote]

@@ -12,3 +12,4 @@ class Options:
     patience: float = 2.0
     execute: bool = True
     timed: bool = False
+    nccl: bool = True

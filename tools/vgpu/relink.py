@@ -21,7 +21,7 @@ _BINARY = _MODULE + sysconfig.get_config_var("EXT_SUFFIX")
 _CYTHON_CONSTANTS = "CUPY_USE_CUDA_PYTHON=False,CUPY_CUDA_VERSION=13000,CUPY_HIP_VERSION=0"
 
 
-def overlay() -> Path:
+def overlay(*, with_nccl: bool = True) -> Path:
     """A folder to put ahead of the installed CuPy on the module search path."""
     try:
         wheel = importlib.metadata.distribution("cupy-cuda13x")
@@ -35,8 +35,12 @@ def overlay() -> Path:
         skipped = shutil.ignore_patterns("__pycache__", Path(_BINARY).name)
         shutil.copytree(installed, folder / PACKAGE, copy_function=os.symlink, ignore=skipped)
         shutil.copy(module / "runtime.so", folder / _BINARY)
+        if not with_nccl:
+            (binding,) = (folder / PACKAGE).glob("cuda/libs/nccl.*.so")
+            binding.unlink()
+            binding.with_name("nccl.py").write_text(f'raise ImportError("{build.NCCL} is not installed")')
 
-    return cache.folder(f"overlay-{cache.digest(key, str(installed))}", mirror)
+    return cache.folder(f"overlay-{cache.digest(key, str(installed), str(with_nccl))}", mirror)
 
 
 def _compile(version: str, output: Path) -> None:

@@ -24,6 +24,10 @@ def _fate(way, source, target):
         run("forward", stream, incoming, outgoing, 4, 1, 0, 0)
     else:
         copy(incoming, outgoing, stream)
+    return fate_of(incoming, stream)
+
+
+def fate_of(incoming, stream):
     vgpu.calls()  # Returns once the devices have done all they can.
     if not stream.done:
         return "hung"

@@ -38,7 +38,7 @@ void record(Flag flag, const Store &store) {
   if (!releases && !flag.is_on_host && !flag.table.contains(flag.offset)) return;
   History &history = flag.table[flag.offset];
   if (!history.empty() && history.back().value != store.replaced) history.clear();
-  Version version{store.value, changes(), store.writer, store.arrival, {}};
+  Version version{store.value, changes(), store.writer, world::this_process(), store.arrival, {}};
   if (!history.empty() && (store.is_update || history.back().writer.timeline == store.writer.timeline)) {
     version.releases = history.back().releases;
   }
@@ -49,21 +49,24 @@ void record(Flag flag, const Store &store) {
   history.push_back(std::move(version));
 }
 
-Reading read(Flag flag, u64 current, int gpu, const Clock &reader, u64 oldest_serial) {
+Reading read(Flag flag, u64 current, Reader reader, u64 oldest_serial) {
   auto found = flag.table.find(flag.offset);
   bool is_known = found != flag.table.end();
   if (!is_known || found->second.back().value != current) return read_foreign(flag, current, is_known);
 
   const History &history = found->second;
+  // A store that is known to come first must be seen. But that another process ended its kernel before this one began
+  // is mostly chance, and an acquire is nearly always a wait, which will ask again.
   auto has_arrived = [&](const Version &version) {
-    return version.arrival <= reader.time || reader.covers(version.writer);
+    bool may_be_chance = reader.acquires && version.process != world::this_process();
+    return version.arrival <= reader.clock.time || (reader.clock.covers(version.writer) && !may_be_chance);
   };
   auto chosen = history.end() - 1;
   while (chosen != history.begin() && !has_arrived(*chosen) && chosen[-1].serial >= oldest_serial) --chosen;
 
   Reading reading{chosen->value, chosen->serial, chosen + 1 == history.end(), {}};
   for (const auto &release : chosen->releases) {
-    if (release.gpu == gpu) reading.offered.gpu.join(release.clock);
+    if (release.gpu == reader.gpu) reading.offered.gpu.join(release.clock);
     else if (release.scope == Scope::kSystem) reading.offered.system.join(release.clock);
   }
   return reading;

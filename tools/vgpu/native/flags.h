@@ -24,6 +24,7 @@ struct Version {
 
   u64 value, serial;
   Stamp writer;
+  u32 process;
   Picoseconds arrival;
   world::Vector<Release> releases;
 };
@@ -53,9 +54,15 @@ struct Reading {
   ByScope<Clock> offered;  // By the scope that an acquire needs to learn it.
 };
 
+struct Reader {
+  int gpu;
+  const Clock &clock;
+  bool acquires;
+};
+
 // What a GPU reads from a flag whose bytes hold `current`. In virtual time that is the last version to have arrived,
 // but none before `oldest_serial`: a producer that ran ahead in real time must not drag its consumer's time along.
-Reading read(Flag flag, u64 current, int gpu, const Clock &reader, u64 oldest_serial);
+Reading read(Flag flag, u64 current, Reader reader, u64 oldest_serial);
 
 // A count that lets a poller skip the lock while nothing happens. It moves before any flag's bytes do.
 u64 changes();

@@ -27,9 +27,8 @@ DeviceStreams &streams_of(int gpu) {
   return found;
 }
 
-StreamPtr make_stream(const char *kind, unsigned flags, int priority) {
+StreamPtr make_stream(const char *kind, int gpu, unsigned flags, int priority) {
   static int count = 0;
-  int gpu = devices::current();
   Stream stream{gpu, concat(kind, " ", ++count, " of ", devices::name(gpu)), flags, priority};
   return streams_of(gpu).others.emplace_back(std::make_shared<Stream>(stream));
 }
@@ -53,7 +52,7 @@ void follow_blocking_streams(const OperationPtr &operation, int gpu) {
 
 cudaStream_t create(unsigned flags, int priority) {
   if (flags & ~cudaStreamNonBlocking) misuse(cudaErrorInvalidValue, "unknown flags");
-  return stream_handles.add(make_stream("stream", flags, priority));
+  return stream_handles.add(make_stream("stream", devices::current(), flags, priority));
 }
 
 void destroy(cudaStream_t handle) {
@@ -69,12 +68,14 @@ void destroy(cudaStream_t handle) {
   });
 }
 
-StreamPtr resolve(cudaStream_t handle) {
-  if (!handle || handle == cudaStreamLegacy) return streams_of(devices::current()).legacy;
+StreamPtr resolve(cudaStream_t handle) { return resolve(handle, devices::current()); }
+
+StreamPtr resolve(cudaStream_t handle, int gpu) {
+  if (!handle || handle == cudaStreamLegacy) return streams_of(gpu).legacy;
   if (handle != cudaStreamPerThread) return stream_handles.at(handle);
   thread_local auto &per_thread = *new std::map<int, StreamPtr>;
-  StreamPtr &stream = per_thread[devices::current()];
-  if (!stream) stream = make_stream("per-thread stream", cudaStreamDefault, 0);
+  StreamPtr &stream = per_thread[gpu];
+  if (!stream) stream = make_stream("per-thread stream", gpu, cudaStreamDefault, 0);
   return stream;
 }
 

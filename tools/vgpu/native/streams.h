@@ -44,6 +44,7 @@ namespace streams {
 cudaStream_t create(unsigned flags, int priority);
 void destroy(cudaStream_t handle);
 StreamPtr resolve(cudaStream_t handle);
+StreamPtr resolve(cudaStream_t handle, int gpu);  // As if that GPU were current.
 
 // Queue the work and return its operation, or add it to the stream's capture and return null.
 OperationPtr enqueue(Stream &stream, Work work);

@@ -49,10 +49,10 @@ bool Agent::note_reader(Sighting &sighting, u32 thread) {
 }
 
 // Returns whether there is news.
-bool Agent::look(Sighting &sighting, const Footprint::Word &word, u64 oldest_serial) {
+bool Agent::look(Sighting &sighting, const Footprint::Word &word, bool acquires, u64 oldest_serial) {
   world::Locked locked;
   u64 current = access_word(word.bytes, word.size, nullptr);
-  auto reading = flags::read(word.allocation.flag_at(word.address), current, gpu_, actor.clock, oldest_serial);
+  auto reading = flags::read(word.allocation.flag_at(word.address), current, {gpu_, actor.clock, acquires}, oldest_serial);
   bool is_news = sighting.changes == ~0ul || reading.value != sighting.reading.value;
   sighting.reading = std::move(reading);
   sighting.changes = flags::changes();
@@ -69,7 +69,7 @@ Agent::Outcome Agent::load(const StrongAccess &access) {
   const flags::Reading &reading = sighting.reading;
   bool is_current = reading.is_latest && access_word(word.bytes, word.size, nullptr) == reading.value &&
                     sighting.changes == flags::changes();
-  bool is_news = !is_current && look(sighting, word, reading.serial + is_retry);
+  bool is_news = !is_current && look(sighting, word, access.ordering.acquires, reading.serial + is_retry);
   if (is_news) sighting.readers.reset().set(access.thread);
   observe(reading, access);
   return {reading.value, is_retry && !is_news};
@@ -90,7 +90,7 @@ Agent::Outcome Agent::modify(const StrongAccess &access, Access kind, const Upda
   if (scope < Scope::kGpu) released.gpu = nullptr;
 
   world::Locked locked;
-  if (is_update) look(sighting, word, kLatest);
+  if (is_update) look(sighting, word, acquires, kLatest);
   flags::note_change();
   u64 old = access_word(word.bytes, word.size, &update), value = update(old) & ~0ul >> (64 - 8 * word.size);
   Picoseconds arrival = actor.clock.time + (word.allocation.gpu == gpu_ ? 0 : traffic::kLinkLatency);
@@ -122,7 +122,7 @@ void Agent::fence(Ordering ordering, Fences &fences) {
 }
 
 void Agent::acquire(const Clock &offered) {
-  if (actor.clock.covers(offered)) return;
+  if (actor.clock.covers(offered) && offered.time <= actor.clock.time) return;
   footprint.flush();  // What came before the acquire must not benefit from it.
   actor.clock.join(offered);
   last_release_ = nullptr;

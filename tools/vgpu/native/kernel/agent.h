@@ -58,7 +58,7 @@ class Agent {
   u64 work() const { return footprint.work() + stores_; }
   Sighting &sighting_of(u64 address);
   bool note_reader(Sighting &sighting, u32 thread);
-  bool look(Sighting &sighting, const Footprint::Word &word, u64 oldest_serial);
+  bool look(Sighting &sighting, const Footprint::Word &word, bool acquires, u64 oldest_serial);
   void observe(const flags::Reading &reading, const StrongAccess &access);
   void acquire(const Clock &offered);
   std::shared_ptr<const Clock> release();

@@ -1,0 +1,205 @@
+// NCCL's entry points.
+#include "allocations.h"
+#include "api/call.h"
+#include "devices.h"
+#include "handles.h"
+#include "nccl/group.h"
+
+using namespace vgpu;
+
+namespace {
+
+using nccl::Kind;
+
+constexpr int kFirstCapabilityWithFloat8 = 90;
+
+auto &communicator_handles = *new Handles<ncclComm_t, nccl::Communicator>("communicator");
+
+ncclResult_t nccl_call(const char *name, const std::function<void()> &body) {
+  ncclResult_t code = ncclSuccess;
+  CUresult cuda_code = driver_call(name, [&] {
+    try {
+      if (!facts::number("nccl")) throw nccl::Error{ncclSystemError, ""};
+      body();
+    } catch (const nccl::Error &error) {
+      code = error.code;
+      misuse(cudaErrorUnknown, error.problem);
+    }
+  });
+  if (cuda_code == CUDA_SUCCESS) return ncclSuccess;
+  bool is_bad_argument = cuda_code == CUDA_ERROR_INVALID_VALUE || cuda_code == CUDA_ERROR_INVALID_HANDLE;
+  if (code == ncclSuccess) code = is_bad_argument ? ncclInvalidArgument : ncclUnhandledCudaError;
+  nccl::group::spoil(code);
+  return code;
+}
+
+void expect(bool condition, const char *problem) {
+  if (!condition) throw nccl::Error{ncclInvalidArgument, problem};
+}
+
+ncclComm_t create_communicator(const ncclUniqueId &id, int size, int rank, int gpu) {
+  auto communicator = std::make_shared<nccl::Communicator>(id, size, rank, gpu);
+  nccl::group::connect(communicator);
+  return communicator_handles.add(communicator);
+}
+
+void check_buffer(uint64_t address, uint64_t bytes, int gpu) {
+  if (!bytes) return;
+  AllocationPtr allocation = allocations::find(address);
+  if (!allocation || !allocation->holds(address, bytes)) {
+    throw nccl::Error{ncclInvalidArgument, allocations::explain_bad_access(address, bytes)};
+  }
+  expect(allocation->gpu == gpu || allocation->gpu == devices::kHost, "wrong device: a buffer is on another GPU");
+}
+
+void check_buffers(const nccl::Call &call, const nccl::Communicator &communicator) {
+  uint64_t bytes = call.count * nccl::size_of(call.type);
+  bool is_root = call.peer == communicator.rank;
+  bool has_input = call.kind != Kind::kReceive && (call.kind != Kind::kBroadcast || is_root);
+  bool has_output = call.kind != Kind::kSend && (call.kind != Kind::kReduce || is_root);
+  if (has_input) check_buffer(call.input, bytes * (call.kind == Kind::kReduceScatter ? communicator.size : 1), communicator.gpu);
+  if (has_output) check_buffer(call.output, bytes * (call.kind == Kind::kAllGather ? communicator.size : 1), communicator.gpu);
+}
+
+ncclResult_t issue_call(nccl::Signature signature, const void *input, void *output, ncclComm_t handle, cudaStream_t stream) {
+  return nccl_call(nccl::name_of(signature.kind), [&] {
+    nccl::CommunicatorPtr communicator = communicator_handles.at(handle);
+    nccl::Call call{signature, uint64_t(input), uint64_t(output)};
+    expect(!communicator->ring.empty(), "the communicator is not ready");
+    expect(unsigned(call.type) < ncclNumTypes && unsigned(call.op) < ncclNumOps, "an unknown type or operation");
+    expect(call.peer >= 0 && call.peer < communicator->size, "the root or the peer is not a rank");
+    expect(call.count < 1ul << 48, "the count is absurd");
+    bool reduces = call.kind == Kind::kAllReduce || call.kind == Kind::kReduce || call.kind == Kind::kReduceScatter;
+    expect(!reduces || call.type < ncclFloat8e4m3 ||
+               facts::number(facts::key(communicator->gpu, "capability")) >= kFirstCapabilityWithFloat8,
+           "reducing 8-bit floats needs sm_90");
+    check_buffers(call, *communicator);
+    // NCCL makes the communicator's device current, so a default stream is that device's.
+    StreamPtr resolved = streams::resolve(stream, communicator->gpu);
+    expect(resolved->gpu == communicator->gpu, "wrong device: the stream is on another GPU");
+    nccl::group::add(communicator, call, resolved);
+  });
+}
+
+void wait_for_calls(ncclComm_t handle) {
+  if (OperationPtr last = communicator_handles.at(handle)->last_operation) scheduler::wait_unless_stalled(last);
+}
+
+}  // namespace
+
+const char *ncclGetErrorString(ncclResult_t code) {
+  constexpr const char *kTexts[ncclNumResults] = {"no error",         "unhandled cuda error", "unhandled system error",
+                                                  "internal error",   "invalid argument",     "invalid usage",
+                                                  "remote error",     "operation in progress"};
+  return unsigned(code) < ncclNumResults ? kTexts[code] : "unknown result code";
+}
+
+ncclResult_t ncclGetVersion(int *version) {
+  return nccl_call(__func__, [&] { output(version) = NCCL_VERSION_CODE; });
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
+  return nccl_call(__func__, [&] { output(id) = nccl::Communicator::new_id(); });
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t *handle, int size, ncclUniqueId id, int rank) {
+  return nccl_call(__func__, [&] { output(handle) = create_communicator(id, size, rank, devices::current()); });
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *handle, int size, ncclUniqueId id, int rank, ncclConfig_t *config) {
+  return nccl_call(__func__, [&] {
+    expect(!config || config->blocking, "non-blocking communicators are not modelled");
+    output(handle) = create_communicator(id, size, rank, devices::current());
+  });
+}
+
+ncclResult_t ncclCommInitAll(ncclComm_t *handles, int size, const int *ordinals) {
+  return nccl_call(__func__, [&] {
+    expect(handles && size >= 0, "no place for the communicators");
+    ncclUniqueId id = nccl::Communicator::new_id();
+    std::vector<nccl::CommunicatorPtr> ranks;
+    for (int rank = 0; rank < size; ++rank) {
+      ranks.push_back(std::make_shared<nccl::Communicator>(id, size, rank, devices::gpu_of(ordinals ? ordinals[rank] : rank)));
+    }
+    for (const auto &communicator : ranks) communicator->connect();
+    for (const auto &communicator : ranks) *handles++ = communicator_handles.add(communicator);
+  });
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t handle) {
+  return nccl_call(__func__, [&] { wait_for_calls(handle); });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t handle) {
+  return nccl_call(__func__, [&] {
+    if (!handle) return;
+    wait_for_calls(handle);
+    communicator_handles.remove(handle);
+  });
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t handle) {
+  return nccl_call(__func__, [&] {
+    if (!handle) return;
+    communicator_handles.at(handle)->is_aborted = true;
+    communicator_handles.remove(handle);
+  });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t *error) {
+  return nccl_call(__func__, [&] {
+    output(error) = communicator_handles.at(handle)->has_mismatch() ? ncclInvalidUsage : ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommCount(const ncclComm_t handle, int *size) {
+  return nccl_call(__func__, [&] { output(size) = communicator_handles.at(handle)->size; });
+}
+
+ncclResult_t ncclCommUserRank(const ncclComm_t handle, int *rank) {
+  return nccl_call(__func__, [&] { output(rank) = communicator_handles.at(handle)->rank; });
+}
+
+ncclResult_t ncclCommCuDevice(const ncclComm_t handle, int *ordinal) {
+  return nccl_call(__func__, [&] { output(ordinal) = devices::ordinal_of(communicator_handles.at(handle)->gpu); });
+}
+
+ncclResult_t ncclGroupStart() { return nccl_call(__func__, nccl::group::start); }
+ncclResult_t ncclGroupEnd() { return nccl_call(__func__, nccl::group::end); }
+
+ncclResult_t ncclAllReduce(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                           ncclComm_t handle, cudaStream_t stream) {
+  return issue_call({Kind::kAllReduce, count, type, op}, input, output, handle, stream);
+}
+
+ncclResult_t ncclReduce(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
+                        ncclComm_t handle, cudaStream_t stream) {
+  return issue_call({Kind::kReduce, count, type, op, root}, input, output, handle, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t handle, cudaStream_t stream) {
+  return issue_call({Kind::kReduceScatter, count, type, op}, input, output, handle, stream);
+}
+
+ncclResult_t ncclBroadcast(const void *input, void *output, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t handle, cudaStream_t stream) {
+  return issue_call({Kind::kBroadcast, count, type, ncclSum, root}, input, output, handle, stream);
+}
+
+ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t handle, cudaStream_t stream) {
+  return ncclBroadcast(buffer, buffer, count, type, root, handle, stream);
+}
+
+ncclResult_t ncclAllGather(const void *input, void *output, size_t count, ncclDataType_t type, ncclComm_t handle,
+                           cudaStream_t stream) {
+  return issue_call({Kind::kAllGather, count, type}, input, output, handle, stream);
+}
+
+ncclResult_t ncclSend(const void *input, size_t count, ncclDataType_t type, int peer, ncclComm_t handle, cudaStream_t stream) {
+  return issue_call({Kind::kSend, count, type, ncclSum, peer}, input, nullptr, handle, stream);
+}
+
+ncclResult_t ncclRecv(void *output, size_t count, ncclDataType_t type, int peer, ncclComm_t handle, cudaStream_t stream) {
+  return issue_call({Kind::kReceive, count, type, ncclSum, peer}, nullptr, output, handle, stream);
+}

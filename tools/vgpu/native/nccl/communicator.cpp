@@ -1,0 +1,169 @@
+#include "nccl/communicator.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "deadlock.h"
+#include "devices.h"
+#include "facts.h"
+#include "journal.h"
+#include "nccl/ring.h"
+
+namespace vgpu::nccl {
+
+struct Communicator::Pair {
+  Channel for_collectives, for_sends;
+  Ledger sends, receives;
+};
+
+// A pair for each two ranks follows it.
+struct alignas(64) Communicator::Shared {
+  std::atomic<bool> has_mismatch;
+  struct Member {
+    std::atomic<uint32_t> process;
+    std::atomic<int> size;  // Set last.
+    int gpu;
+    bool may_use_peers;
+    Ledger collectives;
+  } members[kMaxRanks];
+};
+
+namespace {
+
+constexpr std::string_view kIdPrefix = "nccl-";
+constexpr int kPatiencesForRanks = 60;  // The others may still be starting.
+
+std::string file_named_by(const ncclUniqueId &id) {
+  std::string name(id.internal, strnlen(id.internal, sizeof id.internal));
+  if (!name.starts_with(kIdPrefix) || name.find_first_not_of("0123456789-", kIdPrefix.size()) != name.npos) {
+    throw Error{ncclInvalidArgument, "not an id from ncclGetUniqueId"};
+  }
+  return facts::folder() + "/" + name;
+}
+
+bool may_use_peers() {
+  const char *disabled = std::getenv("NCCL_P2P_DISABLE");
+  return !disabled || std::atoi(disabled) != 1;
+}
+
+std::string describe_call(const Signature &call) {
+  return concat(name_of(call.kind), "(count ", call.count, ", type ", call.type, ", op ", call.op,
+                call.is_collective() ? ", root " : ", peer ", call.peer, ")");
+}
+
+}  // namespace
+
+uint64_t Ledger::append(const Entry &entry) {
+  uint64_t number = ++count;
+  numbers[number % kLength] = 0;
+  entries[number % kLength] = entry;
+  return numbers[number % kLength] = number;
+}
+
+std::optional<Ledger::Entry> Ledger::find(uint64_t number) const {
+  if (numbers[number % kLength] != number) return std::nullopt;
+  Entry entry = entries[number % kLength];
+  return numbers[number % kLength] == number ? std::optional(entry) : std::nullopt;
+}
+
+ncclUniqueId Communicator::new_id() {
+  static int count = 0;
+  ncclUniqueId id{};
+  concat(kIdPrefix, world::this_process(), "-", ++count).copy(id.internal, sizeof id.internal - 1);
+  return id;
+}
+
+size_t Communicator::file_bytes() const { return sizeof(Shared) + size * size * sizeof(Pair); }
+
+Communicator::Communicator(const ncclUniqueId &id, int size, int rank, int gpu)
+    : size(size), rank(rank), gpu(gpu), file_(file_named_by(id)) {
+  if (size > kMaxRanks || rank < 0 || rank >= size) throw Error{ncclInvalidArgument, concat("rank ", rank, " of ", size)};
+  int file = open(file_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+  // Writing the last byte grows the file, and cannot shrink it under a rank that disagrees about the size.
+  bool is_sized = file >= 0 && pwrite(file, "", 1, file_bytes()) == 1;
+  void *mapped = is_sized ? mmap(nullptr, file_bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) : MAP_FAILED;
+  if (file >= 0) close(file);
+  if (mapped == MAP_FAILED) throw Error{ncclSystemError, "cannot map " + file_};
+  shared_ = static_cast<Shared *>(mapped);
+  Shared::Member &own = shared_->members[rank];
+  if (uint32_t nobody = 0; !own.process.compare_exchange_strong(nobody, world::this_process())) {
+    munmap(shared_, file_bytes());
+    throw Error{ncclInvalidUsage, concat("rank ", rank, " is taken")};
+  }
+  own.gpu = gpu, own.may_use_peers = may_use_peers();
+  own.size = size;
+}
+
+Communicator::~Communicator() { munmap(shared_, file_bytes()); }
+
+void Communicator::wait_for_ranks() const {
+  auto deadline = std::chrono::steady_clock::now() + kPatiencesForRanks * deadlock::patience();
+  for (int other = 0; other < size; ++other) {
+    while (!shared_->members[other].size) {
+      if (std::chrono::steady_clock::now() > deadline) {
+        throw Error{ncclSystemError, concat("deadlock: rank ", other, " of ", size, " never joins the communicator")};
+      }
+      scheduler::sleep_unlocked(std::chrono::milliseconds(2));
+    }
+    if (shared_->members[other].size != size) throw Error{ncclInvalidUsage, "the ranks disagree about their number"};
+  }
+}
+
+void Communicator::connect() {
+  wait_for_ranks();
+  Speeds speeds(size, std::vector<int64_t>(size));
+  for (int from = 0; from < size; ++from) {
+    for (int to = 0; to < size; ++to) {
+      auto [source, target, is_direct] = path(from, to);
+      if (from != to && source == target) throw Error{ncclInvalidUsage, ""};  // A program may try, and fall back.
+      if (is_direct) speeds[from][to] = facts::number(facts::key(source, target, "nominal_mb_per_s"));
+    }
+  }
+  ring = widest_ring(speeds);
+  unlink(file_.c_str());
+}
+
+Communicator::Pair &Communicator::pair(int from, int to) const {
+  return reinterpret_cast<Pair *>(shared_ + 1)[from * size + to];
+}
+
+Channel &Communicator::channel(int from, int to, bool for_collectives) const {
+  return for_collectives ? pair(from, to).for_collectives : pair(from, to).for_sends;
+}
+
+traffic::Path Communicator::path(int from, int to) const {
+  const Shared::Member &source = shared_->members[from], &target = shared_->members[to];
+  return {source.gpu, target.gpu,
+          source.may_use_peers && target.may_use_peers && devices::can_access_peer(source.gpu, target.gpu)};
+}
+
+bool Communicator::has_mismatch() const { return shared_->has_mismatch; }
+
+// Each rank writes before it reads, so of any two at least one sees the other.
+void Communicator::declare(const Signature &signature, uint64_t group) {
+  Ledger::Entry own{signature, gettid(), group};
+  int peer = signature.peer;
+  if (signature.kind == Kind::kSend) return compare(own, pair(rank, peer).receives, pair(rank, peer).sends.append(own), peer);
+  if (signature.kind == Kind::kReceive) return compare(own, pair(peer, rank).sends, pair(peer, rank).receives.append(own), peer);
+  uint64_t number = shared_->members[rank].collectives.append(own);
+  for (int other = 0; other < size; ++other) compare(own, shared_->members[other].collectives, number, other);
+}
+
+void Communicator::compare(const Ledger::Entry &own, const Ledger &ledger, uint64_t number, int other_rank) {
+  auto other = ledger.find(number);
+  if (!other) return;
+  const Signature &mine = own.signature, &theirs = other->signature;
+  bool fits = mine.is_collective() ? mine == theirs : mine.count == theirs.count && mine.type == theirs.type;
+  if (!fits && !shared_->has_mismatch.exchange(true)) {
+    journal::report(concat("mismatched calls: rank ", rank, " calls ", describe_call(mine), " and rank ", other_rank,
+                           " calls ", describe_call(theirs)));
+  }
+  if (other->thread == own.thread && other->group != own.group) {
+    journal::report(concat("deadlock: one thread calls ", name_of(mine.kind), " for several ranks, and not in one group"));
+  }
+}
+
+}  // namespace vgpu::nccl
