@@ -48,7 +48,13 @@ def test_weak_ordering_is_reported_though_the_sums_are_right(cupy, mistake):
 
 
 def test_a_deleted_wait_is_reported(cupy):
-    assert is_race(run_ring([0, 1, 2], mistake="no credit")[1])
+    """A reader may also acquire a later round's flag. That is no race, but then its sum is wrong."""
+    outcomes = []
+    for seed in range(20):
+        vgpu.reseed(seed)
+        outcomes.append(run_ring([0, 1, 2], mistake="no credit"))
+    assert all(is_race(problems) or not is_right for is_right, problems in outcomes)
+    assert any(is_race(problems) for _, problems in outcomes)
 
 
 @pytest.mark.parametrize(("scope", "races"), [("gpu release", False), ("gpu acquire", False), ("block release", True)])

@@ -93,6 +93,20 @@ def test_bytes_go_round_a_ring_of_the_widest_links(nccl):
     assert vgpu.link_bytes() == {(f"gpu{ring[i - 1]}", f"gpu{ring[i]}"): 2 * 7 * 800 for i in range(8)}
 
 
+def test_calls_can_be_captured(ranks):
+    buffers = [on_device(device, numpy.ones(4, "i8")) for device in DEVICES]
+    for _, stream in ranks:
+        stream.begin_capture()
+    with nccl_group():
+        all_reduce_each(ranks, buffers, [4] * 4)
+    graphs = [(stream.end_capture(), stream) for _, stream in ranks]
+    for graph, stream in graphs * 2:
+        graph.launch(stream)
+    for _, stream in ranks:
+        stream.synchronize()
+    assert buffers[0].get().tolist() == [16] * 4
+
+
 def test_buffers_are_checked_for_races(ranks):
     buffers, spare = [zeros(device, 4) for device in DEVICES], zeros(DEVICES[0], 4)
     with nccl_group():

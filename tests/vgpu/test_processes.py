@@ -11,14 +11,27 @@ def test_flags_order_accesses_across_processes(launch):
     ranks = launch(MACHINE, "processes.rings", cases).result
     for (memory, mistake), outcomes in zip(cases, zip(*ranks, strict=True), strict=True):
         problems = [problem for _, found in outcomes for problem in found]
-        assert mistake == "no credit" or all(is_right for is_right, _ in outcomes), (memory, mistake)
-        assert bool(problems) == (mistake not in ("none", "fences")), (memory, mistake)
+        is_right = all(is_right for is_right, _ in outcomes)
+        if mistake == "no credit":
+            assert problems or not is_right, memory
+        else:
+            assert is_right, (memory, mistake)
+            assert bool(problems) == (mistake not in ("none", "fences")), (memory, mistake)
         assert all(problem.startswith("race") and "in another process" in problem for problem in problems)
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 40))])
 def test_the_others_survive_a_killed_process(launch, seed):
     assert launch(MACHINE, "processes.killed", seed).result == [True, None, True]
+
+
+def test_an_exporter_must_outlast_its_importers(launch):
+    _, (problem,) = launch(MACHINE, "processes.freed_early").result
+    assert "the exporter has freed" in problem
+
+
+def test_a_ring_with_a_hung_link_can_exit(launch):
+    assert launch(f"{MACHINE} --patience 0.05 --fault hang:0-1", "processes.hung").result == [False, False]
 
 
 def test_a_deadlock_between_processes(launch):

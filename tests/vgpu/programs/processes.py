@@ -7,6 +7,7 @@ import random
 import signal
 import time
 
+import cupy
 import numpy
 from cupy.cuda import runtime
 
@@ -115,6 +116,38 @@ def killed(seed):
         return bool(seen.get()[0] == 42 and (sums.get() == 6).all())
 
     survivors = _context.Barrier(2, timeout=DEADLINE)
+    return team.run(main)
+
+
+def freed_early():
+    team = Team(2)
+
+    def main():
+        own, stream = runtime.malloc(16), new_stream(team.rank)
+        handle = team.exchange(runtime.ipcGetMemHandle(own))[0][:64]
+        imported = team.rank and runtime.ipcOpenMemHandle(handle)
+        team.meet()
+        if team.rank == 0:
+            runtime.free(own)
+        team.meet()
+        run("forward", stream, own, imported, team.rank, 1, 0, 0)
+        return vgpu.take_problems()
+
+    return team.run(main)
+
+
+def hung():
+    """Whether each rank's kernel has ended once nothing moves. Freeing its array must not block for ever."""
+    team = Team(2)
+
+    def main():
+        arenas, stream = _through_ipc(team), new_stream(team.rank)
+        with cupy.cuda.using_allocator(None):
+            sums = start_ring(stream, team.rank, arenas)
+        del sums
+        team.meet()
+        return stream.done
+
     return team.run(main)
 
 
