@@ -10,17 +10,18 @@ from pathlib import Path
 
 from . import build, relink, session
 from .machine import Machine
+from .options import Options
 
 PROBLEM_STATUS = 70
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def run(command: list[str], machine: Machine, *, shuffle: bool, seed: int, report: Path | None) -> int:
+def run(command: list[str], machine: Machine, options: Options, report: Path | None) -> int:
     """Return the command's exit status if it failed, else PROBLEM_STATUS if there was a problem, else 0."""
     with tempfile.TemporaryDirectory(prefix="vgpu-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        session.create(folder, machine, shuffle=shuffle, seed=seed)
-        status = _supervise(command, _environment(folder))
+        session.create(folder, machine, options)
+        status = _supervise(command, _environment(folder, options))
         problems, counters = session.problems(folder), session.counters(folder)
     for problem in problems:
         print(f"vgpu: {problem}", file=sys.stderr)
@@ -31,9 +32,10 @@ def run(command: list[str], machine: Machine, *, shuffle: bool, seed: int, repor
     return status or (PROBLEM_STATUS if problems else 0)
 
 
-def _environment(folder: Path) -> dict[str, str]:
+def _environment(folder: Path, options: Options) -> dict[str, str]:
     environment = {**os.environ, **session.cupy_environment(), session.VARIABLE: str(folder)}
-    ahead = {"PATH": Path(sys.executable).parent, "LD_LIBRARY_PATH": build.libraries(), "PYTHONPATH": relink.overlay()}
+    overlay = relink.overlay(with_nccl=options.nccl)
+    ahead = {"PATH": Path(sys.executable).parent, "LD_LIBRARY_PATH": build.libraries(), "PYTHONPATH": overlay}
     for variable, first in ahead.items():
         environment[variable] = os.pathsep.join(filter(None, [str(first), environment.get(variable)]))
     return environment
