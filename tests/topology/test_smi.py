@@ -55,6 +55,19 @@ def test_every_way_of_pasting_gives_the_same_machine(paste):
     assert found["links"] == clean["links"]
 
 
+@pytest.mark.parametrize("header", ["CPU Affinity | NUMA Affinity", "CPU AFFINITY | NUMA AFFINITY"])
+@pytest.mark.parametrize("remark", ["", " seen"])
+def test_affinities_may_come_before_the_labels(header, remark):
+    lines = [
+        f"{header} | | GPU0 | GPU1",
+        "---|---|---|---|---",
+        "8-15 | 1 | GPU0 | X | SYS",
+        "0-7 | 0 | GPU1 | SYS | X",
+    ]
+    machine = load("".join(f"| {line} |{remark}\n" for line in lines)).to_dict()
+    assert [gpu["cpus"] for gpu in machine["gpus"]] == ["8-15", "0-7"]
+
+
 BAD = {
     "last rows cut": ("\n".join([HEADER, *ROWS[:2]]), "row of GPU2 is missing or damaged, after line 3"),
     "first row cut": ("\n".join(ROWS[1:]), "Line 1: GPU1 needs one X, in column 1"),

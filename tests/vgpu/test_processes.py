@@ -25,6 +25,12 @@ def test_the_others_survive_a_killed_process(launch, seed):
     assert launch(MACHINE, "processes.killed", seed).result == [True, None, True]
 
 
+def test_checking_goes_on_after_a_death_in_the_lock(launch):
+    correct, wrong = launch(MACHINE, "processes.after_a_death_in_the_lock").result
+    assert correct == []
+    assert wrong[0].startswith("race")
+
+
 def test_an_exporter_must_outlast_its_importers(launch):
     _, (problem,) = launch(MACHINE, "processes.freed_early").result
     assert "the exporter has freed" in problem

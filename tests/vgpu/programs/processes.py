@@ -1,17 +1,20 @@
 """One process for each GPU."""
 
+import ctypes
 import mmap
 import multiprocessing
 import os
 import random
 import signal
 import time
+from pathlib import Path
 
 import cupy
 import numpy
 from cupy.cuda import runtime
 
 from tools import vgpu
+from tools.vgpu import session
 
 from ..support import ARENA_WORDS, new_stream, pinned, run, start_ring, wait_until, zeros
 
@@ -117,6 +120,29 @@ def killed(seed):
 
     survivors = _context.Barrier(2, timeout=DEADLINE)
     return team.run(main)
+
+
+def _die_holding_the_lock():
+    with open(Path(os.environ[session.VARIABLE], "world"), "r+b") as file:
+        start = mmap.mmap(file.fileno(), mmap.PAGESIZE)  # The file begins with the lock.
+    ctypes.CDLL(None).pthread_mutex_lock(ctypes.byref(ctypes.c_char.from_buffer(start)))
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def after_a_death_in_the_lock():
+    """The problems of a correct ring that runs through the death, and of a wrong one after it."""
+    found, streams = [], [new_stream(), new_stream()]
+    for mistake in ("none", "relaxed release"):
+        arenas = [zeros(0, ARENA_WORDS) for _ in streams]
+        sums = [start_ring(streams[0], 0, arenas, mistake=mistake)]
+        if not found:
+            victim = _context.Process(target=_die_holding_the_lock)
+            victim.start()
+            victim.join(DEADLINE)
+        sums.append(start_ring(streams[1], 1, arenas, mistake=mistake))
+        runtime.deviceSynchronize()
+        found.append(vgpu.take_problems())
+    return found
 
 
 def freed_early():

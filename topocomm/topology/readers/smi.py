@@ -87,7 +87,7 @@ def _whole_matrix(paste: Paste) -> list[Row]:
             )
     # With no header, further columns are either NICs or GPUs whose rows were cut off.
     further = [cell for row in rows for cell in row.cells[len(rows) :]]
-    names_nics = listed or re.search(r"NIC\d|mlx|Affinity", paste.header)
+    names_nics = listed or re.search(r"NIC\d|mlx|Affinity", paste.header, re.IGNORECASE)
     if any(map(lanes_of, further)) or (further and not names_nics and not paste.goes_on):
         raise TopologyError(
             f"The matrix is cut off after line {last.line}: it has more columns than its "
@@ -112,7 +112,7 @@ def _labels(rows: Sequence[Row]) -> dict[Pair, str]:
 
 
 def _affinity(paste: Paste, row: Row) -> _Affinity:
-    leading = re.search(r"Affinity.*GPU ?\d.*\n", paste.header) is not None
+    leading = re.search(r"Affinity.*GPU ?\d.*\n", paste.header, re.IGNORECASE) is not None
     text = paste.before(row).rpartition("\n")[2] if leading else paste.after(row).partition("\n")[0]
     words = [word.strip(",") for word in re.split(r"[\s|;\"`]+", text.replace("–", "-"))]  # noqa: RUF001
     values = [word for word in words if _CPU_LIST.fullmatch(word)]

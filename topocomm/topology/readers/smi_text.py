@@ -19,6 +19,7 @@ _ROW = re.compile(
 )
 _HEADER = re.compile(rf"(?:GPU ?\d{{1,4}}{_GAP}*+){{2,}}", re.IGNORECASE | re.ASCII)
 _NIC_ROW = re.compile(rf"(?:{_GAP}+(?:{_LINK})){{2}}|(?:NIC|mlx\w+?)\d+{_GAP}+(?:{_LINK})", re.IGNORECASE | re.ASCII)
+_TABLE_RULE = re.compile(r"--:? ?\| ?:?--")
 
 # Colour escapes survive as they are, spelled out, or with their first byte lost.
 _COLOUR = re.compile(r"\[[0-9;]{0,20}m")
@@ -62,7 +63,8 @@ class Paste:
     def header(self) -> str:
         """The end of the first row's line, and the line above it."""
         *above, own = self.before(min(self.links.values(), key=lambda row: row.start)).split("\n")
-        return "\n".join([*[line for line in above if re.search(r"\w", line)][-1:], own])
+        worded = [line for line in above if re.search(r"\w", line) and not _TABLE_RULE.search(line)]
+        return "\n".join([*worded[-1:], own])
 
     @property
     def header_gpus(self) -> list[int]:
