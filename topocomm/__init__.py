@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from topocomm.communicator.local import Communicator
     from topocomm.communicator.work import Work
     from topocomm.planning.plan import Plan
-    from topocomm.planning.planner import plan
+    from topocomm.prediction.chooser import plan
     from topocomm.topology.machine import Topology
 
 __all__ = [
@@ -44,7 +44,7 @@ _HOMES = {
     "Plan": "planning.plan",
     "Topology": "topology.machine",
     "Work": "communicator.work",
-    "plan": "planning.planner",
+    "plan": "prediction.chooser",
 }
 
 if not TYPE_CHECKING:

@@ -21,6 +21,14 @@ def algorithm() -> str:
     return _variable("TOPOCOMM_ALGORITHM") or "auto"
 
 
+def engine() -> str:
+    return _variable("TOPOCOMM_ENGINE") or "auto"
+
+
+def trace_folder() -> str | None:
+    return _variable("TOPOCOMM_TRACE")
+
+
 def topology() -> str | None:
     return _variable("TOPOCOMM_TOPOLOGY")
 

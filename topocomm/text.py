@@ -1,10 +1,11 @@
 """Internal: sizes, lists and untrusted strings, as people write and read them."""
 
+import operator
 import re
 from collections.abc import Iterable
 from fractions import Fraction
 
-from topocomm.errors import ArgumentError
+from topocomm.errors import ArgumentError, ArgumentTypeError
 
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,9})?) ?(?:([KMGT])I?)?B?")
@@ -34,6 +35,19 @@ def listing(items: Iterable[object], last: str = "and") -> str:
 def check_choice(subject: str, value: object, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"The {subject} {value!r} is not available. Choose {listing(choices, 'or')}.")
+
+
+def whole_number(name: str, value: int) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"{name} is {value!r}. It must be an integer.") from None
+
+
+def checked_root(root: int, ranks: int, name: str = "root") -> int:
+    if not 0 <= (rank := whole_number(name, root)) < ranks:
+        raise ArgumentError(f"{name} is {root}, but the ranks are 0 to {ranks - 1}. It is a rank, not a GPU's id.")
+    return rank
 
 
 def plural(noun: str, items: Iterable[object]) -> str:

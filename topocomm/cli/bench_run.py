@@ -10,9 +10,8 @@ from topocomm.cli.bench_setup import check_host_memory, type_name
 from topocomm.collectives import Collective
 from topocomm.communicator.devices import Device
 from topocomm.communicator.local import Communicator
-from topocomm.planning.planner import checked_root
 from topocomm.runtime.cuda import api
-from topocomm.text import printable
+from topocomm.text import checked_root, printable
 from topocomm.topology.machine import Topology
 from topocomm.tuning.measure import Case, Measurement, Rounds, measure
 

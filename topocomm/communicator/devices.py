@@ -2,9 +2,10 @@
 
 import operator
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from typing import NamedTuple
 
 from topocomm import settings
 from topocomm.errors import ArgumentError, ArgumentTypeError, TopologyError
@@ -12,23 +13,59 @@ from topocomm.runtime.cuda import api
 from topocomm.text import counted, listing
 from topocomm.topology.assumptions import Hints, complete
 from topocomm.topology.builder import LayoutBuilder, bus_id
-from topocomm.topology.layout import MAX_GPUS, Gpu, pair
-from topocomm.topology.machine import Topology, discover, layout_of
+from topocomm.topology.layout import MAX_GPUS, NVSWITCH, Gpu, Pair, pair
+from topocomm.topology.machine import Topology, discover, graph_of, layout_of
 from topocomm.topology.sources import Source
 
 Device = int | str
 
 
+# CUDA's limit, on machines without an NVSwitch.
+_MOST_PEERS = 8
+
+
+class Identity(NamedTuple):
+    """A GPU as CUDA knows it. `number` stands in for its id where NVML cannot give that."""
+
+    bus_id: str
+    name: str
+    number: int
+
+    @classmethod
+    def of(cls, ordinal: int) -> "Identity":
+        with api.guarded("looking at the GPUs"):
+            return cls(bus_id(api.bus_id(ordinal)) or "", api.device_name(ordinal), ordinal)
+
+
 @dataclass(frozen=True)
 class Seating:
-    """`ordinals` is None on the host. `gpus[rank]` is an id in `topology`, which holds no other GPUs."""
+    """`gpus[rank]` is an id in `topology`, which holds no other GPUs.
+
+    `ordinals` is None on the host, and where the ranks belong to several processes.
+    """
 
     ordinals: tuple[int, ...] | None
     topology: Topology
     gpus: tuple[int, ...]
+    # The ranks are on the host and no machine was named, so the topology is only a stand-in.
+    is_one_memory: bool = False
 
-    def may_access(self, rank: int, peer: int) -> bool:
-        return layout_of(self.topology).peer_access[pair(self.gpus[rank], self.gpus[peer])]
+    @property
+    def hosts(self) -> list[int]:
+        """Those that a plan may use."""
+        nearest = {graph_of(self.topology).nearest_host(gpu) for gpu in self.gpus}
+        return sorted(nearest, reverse=True) if len(self.topology.gpus) > 1 else []
+
+    def announce(self) -> None:
+        log = settings.logger()
+        for warning in layout_of(self.topology).warnings:
+            log.warning("%s", warning)
+        log.info("%s as GPUs %s of %s", counted(len(self.gpus), "rank"), listing(self.gpus), self.topology.name)
+
+    def without_access(self, devices: tuple[int, int]) -> "Seating":
+        on_one, on_other = ({g for g, each in zip(self.gpus, self.ordinals or (), strict=True) if each == d} for d in devices)
+        refused = {pair(one, other) for one in on_one for other in on_other}
+        return replace(self, topology=with_peer_access(self.topology, lambda two: two not in refused))
 
 
 def seat(devices: Sequence[Device] | None, topology: Topology | Source | None) -> Seating:
@@ -36,30 +73,39 @@ def seat(devices: Sequence[Device] | None, topology: Topology | Source | None) -
     parsed = list(range(api.device_count())) if devices is None else _parse(devices)
     ordinals = tuple(device for device in parsed if device is not None)
     if not ordinals:
-        return _seat_on_host(len(parsed), machine)
+        return seat_on_host(len(parsed), machine)
     if len(ordinals) < len(parsed):
         raise ArgumentError("devices mixes the host with GPUs. All ranks must be on one or the other.")
-    count = api.device_count()
-    if max(ordinals) >= count:
-        raise ArgumentError(
-            f"There is no cuda:{max(ordinals)}: CUDA sees {counted(count, 'GPU')}. "
-            "devices= takes CUDA ordinals, which count from 0 within CUDA_VISIBLE_DEVICES."
-        )
+    check_ordinal(max(ordinals))
+    machine, gpus = locate([Identity.of(ordinal) for ordinal in ordinals], machine)
+    device_of = dict(zip(gpus, ordinals, strict=True))
+
+    def possible(two: Pair) -> bool:
+        one, other = device_of[two[0]], device_of[two[1]]
+        return one == other or (api.can_access(one, other) and api.can_access(other, one))
+
     with api.guarded("looking at the GPUs"):
-        machine, gpus = _discover(ordinals) if machine is None else (machine, _match(ordinals, machine))
-        return Seating(ordinals, _with_real_peer_access(machine.select(dict.fromkeys(gpus)), ordinals, gpus), gpus)
+        return Seating(ordinals, with_peer_access(machine, possible), gpus)
+
+
+def check_ordinal(ordinal: int) -> None:
+    if ordinal >= (count := api.device_count()):
+        raise ArgumentError(
+            f"There is no cuda:{ordinal}: CUDA sees {counted(count, 'GPU')}. "
+            "A device is a CUDA ordinal, which counts from 0 within CUDA_VISIBLE_DEVICES."
+        )
 
 
 def _parse(devices: Sequence[Device]) -> list[int | None]:
     if isinstance(devices, str | bytes) or not hasattr(devices, "__iter__"):
         raise ArgumentTypeError(f"devices is {devices!r}. Pass one for each rank, as in [0, 1] or ['cpu'] * 4.")
-    parsed = [_ordinal(device) for device in devices]
+    parsed = [parse_device(device) for device in devices]
     if not 1 <= len(parsed) <= MAX_GPUS:
         raise ArgumentError(f"devices names {len(parsed)} ranks. A communicator has 1 to {MAX_GPUS}.")
     return parsed
 
 
-def _ordinal(device: Device) -> int | None:
+def parse_device(device: Device) -> int | None:
     if str(device) == "cpu":
         return None
     if match := re.fullmatch(r"cuda:([0-9]+)", str(device)):
@@ -69,10 +115,11 @@ def _ordinal(device: Device) -> int | None:
     raise ArgumentError(f"{device!r} is not a device. Use a CUDA ordinal such as 0 or 'cuda:0', or 'cpu'.")
 
 
-def _seat_on_host(ranks: int, machine: Topology | None) -> Seating:
+def seat_on_host(ranks: int, machine: Topology | None) -> Seating:
     if machine is None:
-        # Ranks in one memory are like ranks on one GPU: no link lies between them.
-        return Seating(None, _unlinked("host memory", [Gpu(0)]), (0,) * ranks)
+        # Any rank reaches any other equally well, as behind a switch.
+        machine = _unlinked("host memory", [Gpu(rank) for rank in range(ranks)], switch_lanes=6)
+        return Seating(None, machine, machine.gpus, is_one_memory=True)
     if len(machine.gpus) != ranks:
         raise TopologyError(
             f"{machine.name} has {counted(len(machine.gpus), 'GPU')}, but devices names {counted(ranks, 'rank')}. "
@@ -81,43 +128,50 @@ def _seat_on_host(ranks: int, machine: Topology | None) -> Seating:
     return Seating(None, machine, machine.gpus)
 
 
-def _unlinked(name: str, gpus: Sequence[Gpu]) -> Topology:
+def _unlinked(name: str, gpus: Sequence[Gpu], switch_lanes: int = 0) -> Topology:
     builder = LayoutBuilder(name)
-    builder.assumptions["pcie_tree"] = "Each GPU has its own PCIe root port, and there is no NVLink."
+    builder.assumptions["pcie_tree"] = "Each GPU has its own PCIe root port."
     for gpu in gpus:
         builder.gpu(gpu, builder.host_bridge(builder.numa_node(0)))
+        if switch_lanes:
+            builder.nvswitch_port(gpu.id, switch_lanes)
     return Topology(complete(builder.build(), Hints()))
 
 
-def _by_bus_id(ordinals: Sequence[int], machine: Topology) -> tuple[int, ...] | None:
+def locate(devices: Sequence[Identity], machine: Topology | None) -> tuple[Topology, tuple[int, ...]]:
+    """The ranks' part of the given machine, or of this one, and the GPU of it that each rank is."""
+    machine, gpus = _discover(devices) if machine is None else (machine, _match(devices, machine))
+    return machine.select(dict.fromkeys(gpus)), gpus
+
+
+def _by_bus_id(devices: Sequence[Identity], machine: Topology) -> tuple[int, ...] | None:
     """CUDA numbers GPUs differently from NVML. Only the bus id says which is which."""
     ids = {gpu.bus_id: gpu.id for gpu in layout_of(machine).gpus if gpu.bus_id}
-    addresses = [bus_id(api.bus_id(ordinal)) or "" for ordinal in ordinals]
-    return tuple(ids[address] for address in addresses) if ids.keys() >= set(addresses) else None
+    return tuple(ids[each.bus_id] for each in devices) if all(each.bus_id in ids for each in devices) else None
 
 
-def _discover(ordinals: Sequence[int]) -> tuple[Topology, tuple[int, ...]]:
+def _discover(devices: Sequence[Identity]) -> tuple[Topology, tuple[int, ...]]:
     try:
         machine = discover(Hints())
-        if gpus := _by_bus_id(ordinals, machine):
+        if gpus := _by_bus_id(devices, machine):
             return machine, gpus
         problem = "NVML does not list every CUDA device."
     except TopologyError as error:
         problem = str(error)
-    if len(set(ordinals)) > 1:
+    found = [Gpu(each.number, each.name) for each in dict.fromkeys(devices)]
+    if len(found) > 1:
         settings.logger().warning("Planning for plain PCIe, since the links are unknown. %s", problem)
-    found = [Gpu(ordinal, api.device_name(ordinal)) for ordinal in sorted(set(ordinals))]
-    return _unlinked("this machine", found), tuple(ordinals)
+    return _unlinked("this machine", found), tuple(each.number for each in devices)
 
 
-def _match(ordinals: Sequence[int], machine: Topology) -> tuple[int, ...]:
+def _match(devices: Sequence[Identity], machine: Topology) -> tuple[int, ...]:
     """The GPUs of a given topology that the ranks are: the same bus ids, the same indices, or else rank by rank."""
-    fits = len(machine.gpus) == len(ordinals)
-    if fits and len(set(ordinals)) < len(ordinals):
+    fits = len(machine.gpus) == len(devices)
+    if fits and len(set(devices)) < len(devices):
         return machine.gpus
-    if gpus := _by_bus_id(ordinals, machine):
+    if gpus := _by_bus_id(devices, machine):
         return gpus
-    _, indices = _discover(ordinals)
+    _, indices = _discover(devices)
     if set(indices) <= set(machine.gpus):
         return indices
     if fits:
@@ -128,15 +182,17 @@ def _match(ordinals: Sequence[int], machine: Topology) -> tuple[int, ...]:
     )
 
 
-def _with_real_peer_access(machine: Topology, ordinals: Sequence[int], gpus: Sequence[int]) -> Topology:
-    """CUDA has the last word: it can take peer access away from any topology, and replaces what was only assumed."""
-    layout, device_of = layout_of(machine), dict(zip(gpus, ordinals, strict=True))
+def with_peer_access(machine: Topology, possible: Callable[[Pair], bool]) -> Topology:
+    """CUDA has the last word: it can take peer access away from any topology, and replaces what was only assumed.
+
+    Where a GPU could have more peers than CUDA allows, it keeps the nearest.
+    """
+    layout, graph = layout_of(machine), graph_of(machine)
     disabled, assumed = settings.peer_access_disabled(), "peer_access" in layout.assumptions
-    verdicts = dict(layout.peer_access)
-    for two in combinations(sorted(device_of), 2):
-        one, other = device_of[two[0]], device_of[two[1]]
-        if one != other:
-            possible = not disabled and api.can_access(one, other) and api.can_access(other, one)
-            verdicts[two] = possible and (assumed or verdicts[two])
+    verdicts, peers = dict(layout.peer_access), Counter[int]()
+    for two in sorted(verdicts, key=lambda two: (-graph.lanes(*two), graph.distance(*two), two[1] - two[0], two)):
+        has_room = NVSWITCH in graph.kinds or max(peers[gpu] for gpu in two) < _MOST_PEERS
+        verdicts[two] = not disabled and has_room and (assumed or verdicts[two]) and possible(two)
+        peers.update(two * verdicts[two])
     assumptions = {subject: text for subject, text in layout.assumptions.items() if subject != "peer_access"}
     return Topology(replace(layout, peer_access=verdicts, assumptions=assumptions))

@@ -15,16 +15,16 @@ _BUDGET = 1500
 _TOLERANCE = 1 + 1e-9
 
 
-def depth_limit(network: Network, root: int) -> int:
+def depth_limit(network: Network, root: int, shallow: bool = False) -> int:
     """The depth of a balanced binary tree, or more if some GPU is further than that from the root."""
     furthest = max(nx.single_source_shortest_path_length(network.graph, root).values())
-    return max(furthest, math.ceil(math.log2(len(network.gpus))))
+    return furthest if shallow else max(furthest, math.ceil(math.log2(len(network.gpus))))
 
 
-def search(network: Network, root: int, weights: Mapping[Edge, float], limit: int | None = None) -> Parents:
+def search(network: Network, root: int, weights: Mapping[Edge, float], shallow: bool = False) -> Parents:
     """`weights` is keyed by (above, below)."""
     size = len(network.gpus)
-    searcher = _Searcher(network.gpus, weights, depth_limit(network, root) if limit is None else limit)
+    searcher = _Searcher(network.gpus, weights, depth_limit(network, root, shallow))
     best = _shallowest(network, root, weights)
     best_weight = searcher.weigh(best)
     budget = math.inf if size <= EXACT_UP_TO else max(size, _BUDGET // size)

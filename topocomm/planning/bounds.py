@@ -1,61 +1,50 @@
-"""The most that any mix of trees can carry over a network."""
+"""The most that any mix of trees can carry over a network, and the cut that sets it.
 
-import math
-from collections.abc import Mapping, Sequence
+Put any price on each link. Every byte pays at least the cost of its cheapest tree, so no plan is faster than the worth
+of all the links divided by that cost. The packing's linear program finds the prices that make this smallest.
+"""
+
+from dataclasses import dataclass
 
 import networkx as nx
 
-from topocomm.collectives import Collective
-from topocomm.planning.network import Network
-from topocomm.planning.shares import Packing
-from topocomm.planning.tree import Edge, Parents, Tree
+from topocomm.planning.network import Network, Vector
+from topocomm.text import listing, ranges
+from topocomm.topology.layout import Link, is_host
 
-_MAX_ROUNDS = 300
-
-
-def tree_bound(network: Network, collective: Collective, start: Sequence[Tree]) -> float:
-    """An upper bound in bytes per second, which is tight unless the rounds run out.
-
-    Put any price on each link. Every byte pays at least the cost of the cheapest tree, so no plan is faster than the
-    worth of all links divided by that cost. Column generation finds the prices that make this smallest.
-    """
-    if len(network.gpus) == 1:
-        return math.inf
-    packing, bound = Packing(network), _degree_bound(network, collective)
-    for tree in start:
-        packing.add(tree)
-    for _ in range(_MAX_ROUNDS):
-        rates, prices = packing.solve()
-        if rates.sum() >= bound * (1 - 1e-6):
-            break
-        costs = network.costs(prices)
-        cheapest = _cheapest(network, collective, start[0].root, costs)
-        if (cost := sum(costs[edge] for edge in cheapest.edges)) > 0:
-            bound = min(bound, float(network.capacity @ prices) / cost)
-        packing.add(cheapest)
-    return bound
+_NEGLIGIBLE = 1e-6
 
 
-def _degree_bound(network: Network, collective: Collective) -> float:
-    """Every transfer leaves some GPU, and a tree makes one for each GPU but the root, on the way up and down."""
-    exits = {route[0] for route in network.routes.values()}
-    transfers = (len(network.gpus) - 1) * (collective.reduces + collective.broadcasts)
-    return sum(link.bytes_per_second for link in exits) / transfers
+@dataclass(frozen=True)
+class Cut:
+    """Links that every plan at the bound fills, and the groups of GPUs that can talk without crossing them."""
+
+    links: tuple[Link, ...]
+    groups: tuple[tuple[int, ...], ...]
+
+    @property
+    def text(self) -> str:
+        media = listing(dict.fromkeys(link.medium.label for link in self.links))
+        if len(self.groups) == 1:
+            return f"the {media} links {listing(f'{link.source}>{link.target}' for link in self.links)}"
+        if len(self.groups) > 2 and all(len(group) == 1 for group in self.groups):
+            return f"the {media} links of the GPUs themselves"
+        return f"the {media} links between GPUs {listing(f'[{ranges(group)}]' for group in self.groups)}"
 
 
-def _cheapest(network: Network, collective: Collective, root: int, costs: Mapping[Edge, float]) -> Tree:
-    parents: Parents
-    if collective.rooted:
-        directed: nx.DiGraph[int] = nx.DiGraph()
-        directed.add_weighted_edges_from(
-            (above, below, costs[(below, above) if collective.reduces else (above, below)])
-            for above, below in costs
-            if below != root
-        )
-        parents = {below: above for above, below in nx.minimum_spanning_arborescence(directed).edges}
-    else:
-        # Links are as fast in one direction as in the other, so nothing is gained by a different tree back.
-        graph: nx.Graph[int] = nx.Graph()
-        graph.add_weighted_edges_from((one, other, cost + costs[other, one]) for (one, other), cost in costs.items())
-        parents = dict(nx.bfs_predecessors(nx.minimum_spanning_tree(graph), root))
-    return Tree.of(root, parents, collective)
+@dataclass(frozen=True, eq=False)
+class Bound:
+    bytes_per_second: float
+    network: Network
+    prices: Vector
+
+    @property
+    def cut(self) -> Cut:
+        network, worth = self.network, self.prices * self.network.capacity
+        priced = worth > _NEGLIGIBLE * worth.max(initial=0)
+        free: nx.DiGraph[int] = nx.DiGraph()
+        free.add_nodes_from(network.nodes)
+        free.add_edges_from(edge for edge, cost in network.costs(priced.astype(float)).items() if not cost)
+        groups = (sorted(n for n in group if not is_host(n)) for group in nx.strongly_connected_components(free))
+        links = tuple(link for link, counts in zip(network.links, priced, strict=True) if counts)
+        return Cut(links, tuple(sorted(tuple(group) for group in groups if group)))

@@ -10,11 +10,12 @@ from topocomm.planning.tree import Edge, Parents
 
 # Each level costs a hop of latency, so an edge further down must be that much better.
 _DEPTH_DISCOUNT = 0.85
-SHALLOW = 0.01
+_SHALLOW_DISCOUNT = 0.01
 
 
-def search(network: Network, root: int, weights: Mapping[Edge, float], discount: float = _DEPTH_DISCOUNT) -> Parents:
+def search(network: Network, root: int, weights: Mapping[Edge, float], shallow: bool = False) -> Parents:
     """`weights` is keyed by (above, below)."""
+    discount = _SHALLOW_DISCOUNT if shallow else _DEPTH_DISCOUNT
     parents: dict[int, int] = {}
     depths = {root: 0}
 

@@ -1,6 +1,7 @@
-"""The part of a topology that a search may use: pairs of GPUs, and the links that each transfer crosses."""
+"""The part of a topology that a search may use: pairs of GPUs or hosts, and the links that each transfer crosses."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from itertools import permutations
 
 import networkx as nx
@@ -11,36 +12,49 @@ from topocomm.errors import TopologyError
 from topocomm.planning.tree import Edge, Tree
 from topocomm.text import listing, ranges
 from topocomm.topology.graph import Route
-from topocomm.topology.layout import Link, pair
-from topocomm.topology.machine import Topology, graph_of, layout_of
+from topocomm.topology.layout import Link, is_host
+from topocomm.topology.machine import Topology, graph_of
 
 Vector = NDArray[np.float64]
 
 
 class Network:
-    def __init__(self, gpus: Iterable[int], routes: Mapping[Edge, Route]) -> None:
+    def __init__(self, gpus: Iterable[int], routes: Mapping[Edge, Route], hosts_reduce: bool = True) -> None:
+        """Unless `hosts_reduce`, a host may only pass a result on."""
         self.gpus = tuple(sorted(gpus))
-        self.routes = routes
-        self.links: tuple[Link, ...] = tuple(dict.fromkeys(link for route in routes.values() for link in route))
+        self.hosts = tuple(sorted({source for source, _ in routes if is_host(source)}, reverse=True))
+        self.nodes = self.gpus + self.hosts
+        self.routes, self.hosts_reduce = routes, hosts_reduce
+        position: dict[Link, int] = {}
+        self._crossed = {
+            edge: [position.setdefault(link, len(position)) for link in route] for edge, route in routes.items()
+        }
+        self.links = tuple(position)
         self.capacity: Vector = np.array([link.bytes_per_second for link in self.links])
-        position = {link: index for index, link in enumerate(self.links)}
-        self._row = {edge: row for row, edge in enumerate(routes)}
-        self._crossings = np.zeros((len(routes), len(self.links)))
-        for edge, route in routes.items():
-            for link in route:
-                self._crossings[self._row[edge], position[link]] += 1
-        self.graph: nx.Graph[int] = nx.Graph()
-        self.graph.add_nodes_from(self.gpus)
-        self.graph.add_edges_from(routes)
+
+    @cached_property
+    def graph(self) -> "nx.Graph[int]":
+        graph: nx.Graph[int] = nx.Graph()
+        graph.add_nodes_from(self.nodes)
+        graph.add_edges_from(self.routes)
+        return graph
+
+    @cached_property
+    def is_symmetric(self) -> bool:
+        """Whether any broadcast tree, turned around, is a reduce tree that crosses the same connections."""
+        return (self.hosts_reduce or not self.hosts) and all(
+            [link.source for link in route] == [link.target for link in reversed(self.routes[target, source])]
+            for (source, target), route in self.routes.items()
+        )
 
     def crossings(self, edges: Iterable[Edge]) -> Vector:
         """How many of these transfers cross each link."""
-        total: Vector = self._crossings[[self._row[edge] for edge in edges]].sum(axis=0)
-        return total
+        crossed = np.array([link for edge in edges for link in self._crossed[edge]], np.intp)
+        return np.bincount(crossed, minlength=len(self.links)).astype(np.float64)
 
     def load(self, trees: Iterable[Tree]) -> Vector:
         """The bytes on each link for one byte of message."""
-        return sum((tree.share * self.crossings(tree.edges) for tree in trees), np.zeros(len(self.links)))
+        return sum((tree.share * self.crossings(tree.transfers) for tree in trees), np.zeros(len(self.links)))
 
     def bandwidth(self, trees: Iterable[Tree]) -> float:
         """Bytes of message per second, which the busiest link sets. Infinite for one GPU."""
@@ -49,20 +63,33 @@ class Network:
 
     def costs(self, prices: Vector) -> dict[Edge, float]:
         """What each transfer pays, given the price of crossing each link."""
-        return dict(zip(self.routes, (self._crossings * prices).sum(axis=1).tolist(), strict=True))
+        price = prices.tolist()
+        return {edge: sum([price[link] for link in crossed]) for edge, crossed in self._crossed.items()}
+
+
+def _network(topology: Topology, pairs: Iterable[Edge], hosts_reduce: bool = True) -> Network:
+    return Network(topology.gpus, {two: graph_of(topology).route(*two) for two in sorted(pairs)}, hosts_reduce)
 
 
 def _nvlink_pairs(topology: Topology) -> set[Edge]:
-    graph, peer_access = graph_of(topology), layout_of(topology).peer_access
-    return {two for two in permutations(topology.gpus, 2) if graph.lanes(*two) and peer_access[pair(*two)]}
+    graph = graph_of(topology)
+    return {two for two in permutations(topology.gpus, 2) if graph.lanes(*two) and graph.is_direct(*two)}
 
 
-def _network(topology: Topology, pairs: Iterable[Edge]) -> Network:
-    return Network(topology.gpus, {two: graph_of(topology).route(*two) for two in sorted(pairs)})
-
-
-def all_links(topology: Topology) -> Network:
+def every_pair(topology: Topology) -> Network:
+    """Each pair of GPUs, by the way that a copy between them takes."""
     return _network(topology, permutations(topology.gpus, 2))
+
+
+def with_hosts(topology: Topology, hosts_reduce: bool, staged: bool) -> Network:
+    """Host memory as nodes of its own, which is also the only way to use PCIe between GPUs that NVLink joins.
+
+    `staged` keeps the edges between GPUs without peer access. Where hosts reduce, they add nothing to a packing.
+    """
+    graph = graph_of(topology)
+    hosts = {graph.nearest_host(gpu) for gpu in topology.gpus} if len(topology.gpus) > 1 else set()
+    pairs = (two for two in permutations([*topology.gpus, *hosts], 2) if staged or graph.is_direct(*two))
+    return _network(topology, (two for two in pairs if hosts_reduce or not all(map(is_host, two))), hosts_reduce)
 
 
 def nvlink_only(topology: Topology) -> Network:
@@ -80,3 +107,8 @@ def nvlink_first(topology: Topology) -> Network:
     island_of = {gpu: number for number, island in enumerate(graph_of(topology).nvlink_islands()) for gpu in island}
     crossing = {(one, other) for one, other in permutations(topology.gpus, 2) if island_of[one] != island_of[other]}
     return _network(topology, _nvlink_pairs(topology) | crossing)
+
+
+def rounded(figure: float) -> float:
+    """Keeps ties as ties, whatever order the sums were made in."""
+    return float(f"{figure:.6g}")

@@ -1,14 +1,17 @@
 """`Plan`: the trees that one collective runs on, and what the model expects of them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from topocomm.collectives import Collective
-from topocomm.planning import bounds, cost, network
-from topocomm.planning.network import Network
-from topocomm.planning.tree import Tree
+from topocomm.planning.bounds import Bound
+from topocomm.planning.demand import Demand
+from topocomm.planning.network import Network, rounded
+from topocomm.planning.tree import Edge, Tree
+from topocomm.topology.layout import Link, is_host, node_name
 from topocomm.topology.machine import Topology
 
 
@@ -17,52 +20,109 @@ class Plan:
     """The result of `topocomm.plan`. Read it through `to_dict`; its attributes are internal."""
 
     topology: Topology
-    collective: Collective
+    demand: Demand = field(repr=False)
     algorithm: str
     links: str
-    nbytes: int | None
     trees: tuple[Tree, ...] = field(repr=False)
     network: Network = field(repr=False, compare=False)
+    # Searching for the bound can take longer than for the plan, so it waits until someone asks.
+    find_bound: Callable[[], Bound] = field(repr=False, compare=False)
+    # Which of its algorithm's shapes this is, in words.
+    variant: str = ""
+    # The bytes on each link for a byte of message, if they are not those of the trees.
+    stated_load: tuple[tuple[Link, float], ...] = field(default=(), repr=False)
+    # For a message size: its modelled time, and the pieces that its pipeline cuts it into.
+    nbytes: int | None = None
+    seconds: float | None = None
+    pieces: int | None = None
+
+    @property
+    def collective(self) -> Collective:
+        return self.demand.collective
+
+    @property
+    def kind(self) -> str:
+        if self.algorithm == "nccl":
+            return "estimate"
+        # Each GPU has a whole tree of its own.
+        return "one_shot" if self.trees[0].segment not in self.demand.segments else "trees"
+
+    @cached_property
+    def load(self) -> dict[Link, float]:
+        """The bytes on each link that is used, for one byte of message."""
+        load = self.stated_load or zip(self.network.links, self.network.load(self.trees).tolist(), strict=True)
+        return {link: each for link, each in load if each}
 
     @cached_property
     def bandwidth(self) -> float:
-        return self.network.bandwidth(self.trees)
+        """Bytes of message per second at nominal link rates. Infinite for one GPU."""
+        return min((link.bytes_per_second / load for link, load in self.load.items()), default=math.inf)
 
-    @cached_property
-    def pipeline(self) -> tuple[float, int]:
-        return cost.pipeline(self.network, self.trees, self.nbytes or 0)
+    def utilisation(self, link: Link) -> float:
+        return self.load.get(link, 0) * self.bandwidth / link.bytes_per_second
 
-    @cached_property
-    def bound(self) -> float:
-        allowed = self.network if self.links == "nvlink" else network.all_links(self.topology)
-        return max(self.bandwidth, bounds.tree_bound(allowed, self.collective, self.trees))
+    @property
+    def bottleneck(self) -> list[Link]:
+        return [link for link in self.load if self.utilisation(link) > 1 - 1e-4]
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON of `topocomm plan`. Every figure in it is modelled. One GPU has no bandwidth: those are None."""
+        bound = self.find_bound()
+        cut, volume = bound.cut, sum(tree.share for tree in self.trees)
         return {
             "format": "topocomm.plan",
             "version": 1,
             "origin": "modelled",
             "collective": str(self.collective),
             "algorithm": self.algorithm,
+            "variant": self.variant or None,
             "links": self.links,
             "bytes": self.nbytes,
             "gpus": list(self.topology.gpus),
-            "kind": "trees",
-            "trees": [
+            "kind": self.kind,
+            **({"trees": [_tree(tree, volume) for tree in self.trees]} if self.kind == "trees" else {}),
+            "algbw_gb_per_s": gb_per_s(self.bandwidth),
+            "bound_gb_per_s": gb_per_s(bound.bytes_per_second),
+            "cut": {
+                "text": cut.text,
+                "groups": [list(group) for group in cut.groups],
+                "links": [[link.source, link.target] for link in cut.links],
+            }
+            if cut.links
+            else None,
+            "link_load": [
                 {
-                    "root": tree.root,
-                    "share": tree.share,
-                    "reduce": [list(edge) for edge in tree.reduce],
-                    "broadcast": [list(edge) for edge in tree.broadcast],
+                    "link": [link.source, link.target],
+                    "medium": str(link.medium),
+                    "gb_per_s": gb_per_s(link.bytes_per_second),
+                    "load": rounded(load),
+                    "utilisation": round(self.utilisation(link), 4),
                 }
-                for tree in self.trees
+                for link, load in self.load.items()
             ],
-            "algbw_gb_per_s": _gb_per_s(self.bandwidth),
-            "bound_gb_per_s": _gb_per_s(self.bound),
-            "predicted_us": None if self.nbytes is None else round(self.pipeline[0] * 1e6, 2),
+            "bottleneck": [[link.source, link.target] for link in self.bottleneck],
+            "predicted_us": None if self.seconds is None else round(self.seconds * 1e6, 2),
+            "pieces": self.pieces,
         }
 
 
-def _gb_per_s(bytes_per_second: float) -> float | None:
-    return float(f"{bytes_per_second / 1e9:.6g}") if math.isfinite(bytes_per_second) else None
+def _tree(tree: Tree, volume: float) -> dict[str, Any]:
+    def edges(each: tuple[Edge, ...]) -> list[list[int | str]]:
+        return [[_node(source), _node(target)] for source, target in each]
+
+    return {
+        "root": _node(tree.root),
+        "share": tree.share / volume,
+        "source": tree.segment.source,
+        "target": tree.segment.target,
+        "reduce": edges(tree.reduce),
+        "broadcast": edges(tree.broadcast),
+    }
+
+
+def _node(node: int) -> int | str:
+    return node_name(node) if is_host(node) else node
+
+
+def gb_per_s(bytes_per_second: float) -> float | None:
+    return rounded(bytes_per_second / 1e9) if math.isfinite(bytes_per_second) else None

@@ -1,107 +1,100 @@
-"""Chooses a plan for a collective and a message size."""
+"""Lists the plans that each algorithm offers for a collective. `prediction` picks among them."""
 
-import operator
+from collections.abc import Iterator
+from functools import cache, cached_property, partial
 
-import networkx as nx
-import numpy as np
-
-from topocomm.collectives import Collective
-from topocomm.errors import ArgumentError, ArgumentTypeError
-from topocomm.planning import backtrack, kernighan_lin, multiroot, network
+from topocomm.errors import TopologyError
+from topocomm.planning import backtrack, kernighan_lin, multiroot, network, packing, rings, stars
+from topocomm.planning.bounds import Bound
+from topocomm.planning.demand import Demand
+from topocomm.planning.network import Network
 from topocomm.planning.plan import Plan
 from topocomm.planning.tree import Tree
 from topocomm.text import check_choice
-from topocomm.topology.machine import Topology
+from topocomm.topology.machine import Topology, graph_of
+
+LINKS = ("all", "nvlink")
+TREE_SEARCHES = ("packing", "backtrack", "kl")
+# In the order that wins a tie: the simplest first.
+SHAPES = ("direct", *TREE_SEARCHES, "ring", "ps")
 
 _SEARCHES: dict[str, multiroot.Search] = {"backtrack": backtrack.search, "kl": kernighan_lin.search}
-ALGORITHMS = ("auto", "tree", *sorted(_SEARCHES, reverse=True))
-LINKS = ("all", "nvlink")
-# More trees from one root than this add steps and no bandwidth.
-_MAX_ROOTED_TREES = 8
+# Host memory and PCIe join NVLink only for this gain or more.
+_WORTHWHILE = 1.01
+# Above this many GPUs, `tree` and `auto` leave out the algorithms that take long to search and never win there.
+_MOST_GPUS_FOR_ALL = 16
+
+_Offer = tuple[Network, tuple[Tree, ...], str]
 
 
 class Planner:
-    """Searches once for each collective and root, and picks among the results for each size."""
+    """Searches once for each algorithm and demand. Unless `hosts_reduce`, host memory only passes data on."""
 
-    def __init__(self, topology: Topology, algorithm: str, links: str = "all") -> None:
-        check_choice("algorithm", algorithm, ALGORITHMS)
+    def __init__(self, topology: Topology, links: str = "all", hosts_reduce: bool = True) -> None:
         check_choice("set of links", links, LINKS)
-        self._topology, self._links = topology, links
-        self._searches = [algorithm] if algorithm in _SEARCHES else list(_SEARCHES)
-        self._network = network.nvlink_only(topology) if links == "nvlink" else network.nvlink_first(topology)
-        self._found: dict[tuple[str, Collective, int | None, bool], tuple[Tree, ...]] = {}
+        self.topology, self.links, self._hosts_reduce = topology, links, hosts_reduce
+        self._near = network.nvlink_only(topology) if links == "nvlink" else network.nvlink_first(topology)
+        self._packings = cache(packing.search)
+        self._plans = cache(self._search)
 
-    def plan(self, collective: Collective, root: int | None, nbytes: int | None) -> Plan:
-        """`root` is a GPU's id, or None for all-reduce. Without a size, the plan with the most bandwidth."""
+    def plans(self, algorithm: str, demand: Demand, for_size: bool) -> list[Plan]:
+        """`for_size` adds the plans that have less bandwidth but less latency."""
+        names = {"auto": SHAPES, "tree": TREE_SEARCHES}.get(algorithm, (algorithm,))
+        if len(names) > 1 and len(demand.gpus) > _MOST_GPUS_FOR_ALL:
+            names = tuple(name for name in names if name in ("direct", "packing"))
+        if found := [plan for name in names for plan in self._plans(name, demand, for_size)]:
+            return found
+        shape = "ring through all these GPUs" if algorithm == "ring" else f"link for every transfer of {algorithm}"
+        raise TopologyError(f"NVLink offers no {shape}. Use links='all' (--links all), or the algorithm tree.")
 
-        def candidate(search: str, single: bool) -> Plan:
-            key = (search, collective, root, single)
-            if key not in self._found:
-                self._found[key] = (self._shallow_tree if single else self._forest)(search, collective, root)
-            return Plan(self._topology, collective, search, self._links, nbytes, self._found[key], self._network)
+    def bound(self, demand: Demand) -> Bound:
+        return self._packings(self._widest, demand).bound
 
-        if nbytes is None:
-            plans = [candidate(search, single=False) for search in self._searches]
-            return max(plans, key=lambda plan: float(f"{plan.bandwidth:.6g}"))
-        plans = [candidate(search, single) for single in (True, False) for search in self._searches]
-        return min(plans, key=lambda plan: float(f"{plan.pipeline[0]:.6g}"))
+    @cached_property
+    def _pairs(self) -> Network:
+        return self._near if self.links == "nvlink" else network.every_pair(self.topology)
 
-    def _forest(self, search: str, collective: Collective, root: int | None) -> tuple[Tree, ...]:
-        gpus = self._network.gpus
-        roots = gpus if root is None else [root] * min(len(gpus), _MAX_ROOTED_TREES)
-        return multiroot.forest(self._network, collective, roots, _SEARCHES[search])
+    @cached_property
+    def _widest(self) -> Network:
+        if self.links == "nvlink":
+            return self._near
+        return network.with_hosts(self.topology, self._hosts_reduce, staged=not self._hosts_reduce)
 
-    def _shallow_tree(self, search: str, collective: Collective, root: int | None) -> tuple[Tree, ...]:
-        """Latency is all that counts for a small message: start at the centre, and go as few hops as the search can."""
-        links = self._network
-        reach = {gpu: max(hops.values()) for gpu, hops in nx.all_pairs_shortest_path_length(links.graph)}
-        weights = multiroot.edge_weights(links, collective, np.zeros(len(links.links)))
-        centres = [gpu for gpu in links.gpus if reach[gpu] == min(reach.values())] if root is None else [root]
-        trees = [
-            Tree.of(
-                top,
-                backtrack.search(links, top, weights, limit=reach[top])
-                if search == "backtrack"
-                else kernighan_lin.search(links, top, weights, kernighan_lin.SHALLOW),
-                collective,
-            )
-            for top in centres[:_MAX_ROOTED_TREES]
+    def _search(self, algorithm: str, demand: Demand, for_size: bool) -> list[Plan]:
+        bound = partial(self.bound, demand)
+        return [
+            Plan(self.topology, demand, algorithm, self.links, trees, links, bound, variant)
+            for links, trees, variant in self._offers(algorithm, demand, for_size)
+            if trees
         ]
-        return (min(trees, key=lambda tree: (tree.depth, -links.bandwidth([tree]))),)
 
+    def _offers(self, algorithm: str, demand: Demand, for_size: bool) -> Iterator[_Offer]:
+        near, wide = self._near, demand.widened
+        if algorithm == "packing":
+            yield from self._packed(demand, for_size)
+        elif algorithm == "ring":
+            yield self._pairs, demand.narrowed(rings.rings(self._pairs, wide)), ""
+        elif algorithm == "direct":
+            yield self._pairs, stars.two_shot(self._pairs, demand), "two-shot"
+            yield self._pairs, stars.one_shot(self._pairs, demand), "one-shot"
+        elif algorithm == "ps":
+            yield self._widest, stars.in_host_memory(self._widest, demand), "in host memory"
+            yield self._pairs, stars.on_one_gpu(self._pairs, demand), "on one GPU"
+        else:
+            if for_size:
+                yield near, demand.narrowed(multiroot.shallow(near, wide, _SEARCHES[algorithm])), "shallow"
+            yield near, demand.narrowed(multiroot.forest(near, wide, _SEARCHES[algorithm])), ""
 
-def plan(
-    topology: Topology,
-    algorithm: str = "tree",
-    links: str = "all",
-    nbytes: int | None = None,
-    *,
-    collective: str = "all_reduce",
-    root: int = 0,
-) -> Plan:
-    """The trees for one collective on this machine. `nbytes=None` plans for large messages.
-
-    `links` is `all` or `nvlink`. `root` is a rank, that is a position among the topology's GPUs.
-    """
-    if not isinstance(topology, Topology):
-        raise ArgumentTypeError(f"plan needs a Topology, not {topology!r}. Get one from Topology.load.")
-    check_choice("collective", collective, tuple(Collective))
-    if nbytes is not None and not 0 <= whole_number("nbytes", nbytes) < 2**63:
-        raise ArgumentError(f"nbytes is {nbytes}. Give the size of the message in bytes, or None.")
-    root_gpu = topology.gpus[checked_root(root, len(topology.gpus))]
-    kind = Collective(collective)
-    size = None if nbytes is None else int(nbytes)
-    return Planner(topology, algorithm, links).plan(kind, root_gpu if kind.rooted else None, size)
-
-
-def whole_number(name: str, value: int) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise ArgumentTypeError(f"{name} is {value!r}. It must be an integer.") from None
-
-
-def checked_root(root: int, ranks: int) -> int:
-    if not 0 <= (rank := whole_number("root", root)) < ranks:
-        raise ArgumentError(f"root is {root}, but the ranks are 0 to {ranks - 1}. A root is a rank, not a GPU's id.")
-    return rank
+    def _packed(self, demand: Demand, for_size: bool) -> Iterator[_Offer]:
+        """First without host memory, which costs latency and the CPU's time."""
+        networks = [self._widest]
+        if self.links == "all":
+            networks.insert(0, self._near if len(graph_of(self.topology).nvlink_islands()) == 1 else self._pairs)
+        fastest = 0.0
+        for links in networks:
+            steps = self._packings(links, demand).steps
+            if (bandwidth := links.bandwidth(steps[-1])) >= fastest * _WORTHWHILE:
+                for trees in steps if for_size else steps[-1:]:
+                    through_hosts = any(node in links.hosts for tree in trees for _, node in tree.transfers)
+                    yield links, trees, "with host memory" * through_hosts
+            fastest = bandwidth

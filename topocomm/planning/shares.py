@@ -1,34 +1,96 @@
 """The linear program that divides a message among trees so that it moves fastest."""
 
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+
 import highspy
 import numpy as np
 
 from topocomm.planning.network import Network, Vector
 from topocomm.planning.tree import Tree
 
+# Trees that are used together, and that alone would carry the whole of their group.
+Column = tuple[Tree, ...]
 
-class Packing:
-    """Maximises the sum of the trees' rates within the links' capacities. Trees can be added between solves."""
+_NEGLIGIBLE = 1e-7
+_PRIMAL_SIMPLEX = 4
 
-    def __init__(self, network: Network) -> None:
+
+class Shares:
+    """Maximises the rate at which every group gets through. Columns can be added between solves.
+
+    A group is a part of the message, such as a segment. After `solve`, `prices` says what one more unit of each link
+    would gain, and a new column helps only if it costs less at those prices than its group's `worth`.
+    """
+
+    def __init__(self, network: Network, groups: Iterable[Hashable]) -> None:
         self._network = network
         # The solver's tolerances are absolute, so keep the numbers near 1.
-        self._unit = float(np.median(network.capacity))
-        self.trees: list[Tree] = []
-        self._solver = highspy.Highs()
-        for option, value in (("output_flag", False), ("presolve", "off"), ("solver", "simplex")):
-            self._solver.setOptionValue(option, value)
-        for capacity in network.capacity:
-            self._solver.addRow(-highspy.kHighsInf, capacity / self._unit, 0, np.empty(0, np.int32), np.empty(0))
+        self._unit = float(network.capacity.mean())
+        self._row = {group: row for row, group in enumerate(groups, len(network.links))}
+        self._columns: dict[Column, int] = {}
+        self._loads: list[Vector] = []
+        self._solver = solver = highspy.Highs()
+        # A new column leaves the last solution feasible, which is where the primal method starts.
+        for option, value in (("output_flag", False), ("presolve", "off"), ("simplex_strategy", _PRIMAL_SIMPLEX)):
+            solver.setOptionValue(option, value)
+        limits = np.concatenate([network.capacity / self._unit, np.zeros(len(self._row))])
+        nothing = np.empty(0, np.int32)
+        solver.addRows(len(limits), np.full(len(limits), -highspy.kHighsInf), limits, 0, nothing, nothing, np.empty(0))
+        rows = np.array(list(self._row.values()), np.int32)
+        solver.addCol(-1, 0, highspy.kHighsInf, len(rows), rows, np.ones(len(rows)))
+        self.rate = 0.0
+        self.prices: Vector = np.zeros(len(network.links))
+        self.worth: dict[Hashable, float] = {}
+        self._rates: Vector = np.empty(0)
 
-    def add(self, tree: Tree, least_rate: float = 0) -> None:
-        crossings = self._network.crossings(tree.edges)
-        rows = np.flatnonzero(crossings).astype(np.int32)
-        self._solver.addCol(-1, least_rate / self._unit, highspy.kHighsInf, len(rows), rows, crossings[rows])
-        self.trees.append(tree)
+    def add(self, group: Hashable, column: Column, least_rate: float = 0) -> bool:
+        """False if the column is there already."""
+        if column in self._columns:
+            return False
+        self._columns[column] = len(self._columns) + 1
+        self._loads.append(load := self._network.load(column))
+        crossed = load.nonzero()[0]
+        rows, values = np.array([*crossed, self._row[group]], np.int32), np.array([*load[crossed], -1])
+        self._solver.addCol(0, least_rate / self._unit, highspy.kHighsInf, len(rows), rows, values)
+        return True
 
-    def solve(self) -> tuple[Vector, Vector]:
-        """Each tree's rate in bytes per second, and each link's price: what one more unit of it would gain."""
+    def solve(self) -> float:
+        """Bytes of message per second."""
         self._solver.run()
         solution = self._solver.getSolution()
-        return np.maximum(solution.col_value, 0) * self._unit, np.maximum(np.negative(solution.row_dual), 0)
+        values, duals = np.maximum(solution.col_value, 0), np.maximum(np.negative(solution.row_dual), 0)
+        self.rate, self._rates = float(values[0]) * self._unit, values[1:]
+        self.prices, worth = duals[: len(self.prices)], duals.tolist()
+        self.worth = {group: worth[row] for group, row in self._row.items()}
+        return self.rate
+
+    @property
+    def utilisation(self) -> Vector:
+        used = self._rates.nonzero()[0]
+        load: Vector = self._rates[used] @ np.array([self._loads[index] for index in used])
+        return load * self._unit / self._network.capacity
+
+    def used(self) -> list[tuple[Column, float]]:
+        """The columns of the last solution, each with its rate."""
+        least = _NEGLIGIBLE * self.rate / self._unit
+        return [(column, rate) for column, rate in zip(self._columns, self._rates.tolist(), strict=False) if rate > least]
+
+    def allow_only(self, columns: Iterable[Column]) -> None:
+        limits = np.zeros(len(self._columns))
+        limits[[self._columns[column] - 1 for column in columns]] = highspy.kHighsInf
+        indices = np.arange(1, len(limits) + 1, dtype=np.int32)
+        self._solver.changeColsBounds(len(limits), indices, np.zeros(len(limits)), limits)
+
+
+def scaled(columns: Sequence[tuple[Column, float]], segment_share: float) -> tuple[Tree, ...]:
+    """The columns' trees in proportion to their rates, with shares that add up to each segment."""
+    rates: dict[Tree, float] = {}
+    for column, rate in columns:
+        for tree in column:
+            shape = replace(tree, share=0)
+            rates[shape] = rates.get(shape, 0) + tree.share * rate
+    totals = dict.fromkeys((tree.segment for tree in rates), 0.0)
+    for tree, rate in rates.items():
+        totals[tree.segment] += rate
+    return tuple(replace(tree, share=segment_share * rate / totals[tree.segment]) for tree, rate in rates.items())

@@ -3,40 +3,50 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from topocomm.collectives import Collective
+from topocomm.collectives import Segment
+from topocomm.topology.layout import is_host
 
+# Between GPUs' ids, or hosts' negative ones.
 Edge = tuple[int, int]
-# Each GPU but the root, with the GPU above it.
+# Each node but the root, with the node above it.
 Parents = Mapping[int, int]
 
 
 @dataclass(frozen=True, slots=True)
 class Tree:
-    """Carries `share` of the message up the `reduce` edges to `root`, then down the `broadcast` edges."""
+    """Carries a part of one segment, `share` of the message, up the `reduce` edges to `root` and down the others.
 
+    A host has no term of its own: it relays, or combines what it is sent. If `unreduced`, only the root combines.
+    """
+
+    segment: Segment
     root: int
     share: float
     reduce: tuple[Edge, ...]
     broadcast: tuple[Edge, ...]
-
-    @classmethod
-    def of(cls, root: int, parents: Parents, collective: Collective, share: float = 1.0) -> "Tree":
-        up = tuple(sorted(parents.items())) if collective.reduces else ()
-        down = tuple(sorted((above, gpu) for gpu, above in parents.items())) if collective.broadcasts else ()
-        return cls(root, share, up, down)
+    unreduced: bool = False
 
     @property
-    def edges(self) -> tuple[Edge, ...]:
-        return self.reduce + self.broadcast
+    def transfers(self) -> tuple[Edge, ...]:
+        """Each edge, once for every copy of the data that crosses it."""
+        if not self.unreduced:
+            return self.reduce + self.broadcast
+        above, transfers = dict(self.reduce), list(self.broadcast)
+        for node in above:
+            hop = self.root if is_host(node) else node
+            while hop != self.root:
+                transfers.append((hop, above[hop]))
+                hop = above[hop]
+        return tuple(transfers)
 
     @property
     def senders(self) -> dict[int, list[int]]:
-        """For each GPU, those that reduce into it."""
+        """For each node, those that reduce into it."""
         return _grouped((target, source) for source, target in self.reduce)
 
     @property
     def receivers(self) -> dict[int, list[int]]:
-        """For each GPU, those that it passes the result to."""
+        """For each node, those that it passes the result to."""
         return _grouped(self.broadcast)
 
     @property
@@ -51,5 +61,8 @@ def _grouped(edges: Iterable[Edge]) -> dict[int, list[int]]:
     return children
 
 
-def _height(children: Mapping[int, list[int]], node: int) -> int:
-    return max((1 + _height(children, child) for child in children.get(node, ())), default=0)
+def _height(children: Mapping[int, list[int]], root: int) -> int:
+    level, height = [root], 0
+    while level := [child for node in level for child in children.get(node, ())]:
+        height += 1
+    return height

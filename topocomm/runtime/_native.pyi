@@ -1,9 +1,17 @@
 """The C extension, built from `native/`."""
 
-SCRATCH_BYTES_PER_THREAD: int
+from collections.abc import Callable
 
-# Chunks, operands, steps, sources and weights as native/tiles.h lays them out; a loop; the size of an element.
-_Tables = tuple[bytes, bytes, bytes, bytes, bytes, object, int]
+SCRATCH_BYTES_PER_THREAD: int
+NOTICE_BYTES: int
+TINY_BYTES: int
+TINY_OFFSET: int
+
+# Chunks, operands, steps, numbers and weights as native/tiles.h lays them out; a loop; the size of an element.
+_Tiles = tuple[bytes, bytes, bytes, bytes, bytes, object, int]
+# A table as in native/table.h; a loop; the size of an element.
+_Lane = tuple[bytes, object, int]
+_Region = tuple[int, tuple[int, ...]]
 
 def address_of(array: object, /) -> int:
     """The address of the first element of anything with the buffer protocol."""
@@ -15,5 +23,79 @@ def instruction_sets() -> tuple[str, ...]:
     """Those that this processor has, fastest first."""
 
 def find_loop(instruction_set: str, name: str, /) -> object: ...
-def run(tables: _Tables, regions: list[tuple[int, tuple[int, ...]]], scratch_address: int, threads: int, /) -> None:
+def run(tiles: _Tiles, regions: list[_Region], scratch_address: int, threads: int, /) -> None:
     """Runs a program on the inputs, then the outputs, in `regions`, without the GIL."""
+
+def serve(lane: _Lane, served: int, thread: int, threads: int, abort_address: int, /) -> int:
+    """See native/server.h."""
+
+def set_once(address: int, value: int, /) -> int:
+    """Sets a 32-bit word if it is 0, atomically. Returns what it then holds."""
+
+def prefer_numa_node(address: int, nbytes: int, node: int, /) -> bool: ...
+
+class Call:
+    """Without a lane it moves nothing. `tiles` serves when every member's arrays are in the heap."""
+
+    def __new__(
+        cls,
+        signature: int,
+        description: bytes,
+        lane: _Lane = ...,
+        starts_early: bool = ...,
+        is_long: bool = ...,
+        tiles: _Tiles | None = ...,
+        /,
+    ) -> Call: ...
+
+class Team:
+    """`watch(member, seconds)` runs 20 times a second during a wait for that member, and may raise.
+
+    `explain(problem)` must raise for `forked`, `busy`, `failed` and `disagreed`. `left` says that `watch` has raised.
+    """
+
+    @property
+    def calls(self) -> int: ...
+    @property
+    def busy(self) -> bool: ...
+    # While this is not 0, `repeat` declines.
+    queued: int
+    # Addresses. No call starts while the 32-bit word at `failure` is set.
+    failure: int
+    heap: int
+    heap_bytes: int
+    tile_scratch: int
+
+    def __new__(
+        cls,
+        members_address: int,
+        half_bytes: int,
+        size: int,
+        member: int,
+        failure: int,
+        crowded: bool,
+        watch: Callable[[int, float], None],
+        explain: Callable[[str], None],
+        /,
+    ) -> Team: ...
+    def run(self, call: Call, input: _Region, output: _Region, /) -> None: ...
+    def agree(self, call: Call, input_place: int = -1, output_place: int = -1, /) -> None: ...
+    def notice(self, member: int, /) -> tuple[bool, bool, tuple[int, int], bytes]:
+        """Of the latest call: whether the member has arrived and has finished, its places and its description."""
+
+    def repeat(self, collective: object, op: object, root: object, array: object, out: object, /) -> bool:
+        """Makes the call if one just like it is remembered."""
+
+    def remember(
+        self,
+        collective: object,
+        op: object,
+        root: object,
+        array: object,
+        out: object,
+        call: Call,
+        use: tuple[bool, bool, bool, int, int],
+        numpy_array: type,
+        /,
+    ) -> None:
+        """`use`: whether it reads, whether it writes, whether both may be one array, and the bytes of each."""

@@ -1,13 +1,12 @@
 """The types and ops, and the arithmetic that every engine uses for each combination."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from topocomm.errors import ArgumentError, ArgumentTypeError
-from topocomm.schedule.program import Reduce
+from topocomm.schedule.program import Step
 from topocomm.text import listing
 
 DType = np.dtype[Any]
@@ -26,20 +25,19 @@ SCALARS: dict[DType, str] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Arithmetic:
+class Arithmetic(NamedTuple):
     """Names a loop that both engines have: `combine` on values of type `scalar`."""
 
     scalar: str
     combine: str
     divides: bool = False
 
-    def weights(self, step: Reduce) -> list[float]:
+    def weights(self, step: Step) -> list[float]:
         """A `mean` passes partial means up the tree, as a sum could overflow and dividing first could underflow."""
         return [terms / sum(step.terms) for terms in step.terms]
 
-    def divisor(self, step: Reduce, ranks: int) -> int:
-        return ranks if self.divides and sum(step.terms) == ranks else 1
+    def divisor(self, step: Step, ranks: int) -> int:
+        return ranks if self.divides and len(step.terms) > 1 and sum(step.terms) == ranks else 1
 
 
 COPYING = Arithmetic("u8", "sum")

@@ -1,6 +1,7 @@
 """The one place that accepts arrays: NumPy, CuPy, the buffer protocol, DLPack and the CUDA array interface."""
 
 import math
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,11 @@ def from_cupy(array: Any) -> View:
     return View(
         array, data.ptr, array.dtype, array.shape, array.strides, data.device_id, True, array.flags.c_contiguous
     )
+
+
+def is_tensor(array: object) -> bool:
+    """Whether it is PyTorch's, without importing that."""
+    return (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor)
 
 
 def dlpack_device(array: Any) -> int | None:

@@ -1,19 +1,29 @@
 """What a communicator needs from an engine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from topocomm.runtime.arithmetic import Arithmetic
+from topocomm.collectives import Collective
+from topocomm.runtime.arithmetic import Arithmetic, DType
 from topocomm.runtime.arrays import View
+from topocomm.runtime.regions import Region
 from topocomm.schedule.program import Program
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
-    count: int
+class Message(NamedTuple):
+    """All that a call's program and tables depend on. `counts` holds each segment's elements."""
+
+    collective: Collective
+    root: int | None
+    counts: tuple[int, ...]
     itemsize: int
     arithmetic: Arithmetic
+
+    @property
+    def nbytes(self) -> int:
+        """A rank's largest array, on average over the ranks."""
+        senders = round(len(self.counts) ** 0.5) if self.collective is Collective.ALL_TO_ALL else 1
+        return sum(self.counts) * self.itemsize // senders
 
 
 class Pending(Protocol):
@@ -25,25 +35,39 @@ class Pending(Protocol):
         """Makes the results safe to use: on the host by blocking, on GPUs by ordering the caller's streams."""
 
 
-class Engine(Protocol):
-    """Runs programs for ranks that all belong to this process. Calls take effect in the order they are started."""
+class Intake(Protocol):
+    """How arrays and streams come in, for the ranks of this process, which it counts from 0."""
 
-    def streams(self, arrays: Sequence[object], chosen: object) -> Sequence[int | None]:
+    # CUDA ordinals, or None for the host.
+    devices: Sequence[int | None]
+
+    def streams(self, arrays: Sequence[object], chosen: object) -> Sequence[int]:
         """Each rank's stream for a call, from its `stream=` argument."""
 
-    def view(self, array: object, rank: int, stream: int | None) -> View: ...
+    def are_captured(self, streams: Sequence[int]) -> bool: ...
 
-    def prepare(self, program: Program, message: Message) -> Any:
+    def view(self, array: object, rank: int, stream: int) -> View: ...
+
+    def allocate(self, like: object, shape: tuple[int, ...], dtype: DType, rank: int) -> object:
+        """A new array of the same library as `like`, if that is one that topocomm knows."""
+
+
+class Engine(Protocol):
+    """Runs programs for the ranks of this process. Calls take effect in the order they are started."""
+
+    def prepare(self, program: Program, message: Message, pieces: int) -> Any:
         """Does everything that does not depend on the arrays."""
 
     def start(
         self,
-        windows: Sequence[tuple[Any, int]],
+        prepared: Any,
         views: Sequence[View | None],
-        streams: Sequence[int | None],
+        regions: list[Region],
+        streams: Sequence[int],
         blocking: bool,
+        captured: bool = False,
     ) -> Pending | None:
-        """Runs each prepared program from its first element, over the ranks' inputs and then outputs in `views`."""
+        """`views` and `regions` hold the ranks' inputs, then their outputs."""
 
     def synchronize(self, timeout: float) -> None: ...
 

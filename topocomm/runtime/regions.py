@@ -1,5 +1,6 @@
 """The memory that arrays occupy: how an engine walks it, and whether two arrays share any."""
 
+import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -18,16 +19,22 @@ Region = tuple[int, tuple[int, ...]]
 UNWANTED: Region = (0, ())
 
 
-def regions_of(views: Sequence[View | None]) -> list[Region]:
-    """Regions that visit the elements of equally shaped arrays in the same order: that of the first one's memory.
+def regions_of(views: Sequence[View | None], any_order: bool) -> list[Region]:
+    """Regions that visit the elements in row-major order or, with `any_order`, in that of the first array's memory.
 
-    Steps are elementwise, so any common order is right. This one makes transposed arrays as fast as plain ones.
+    Steps are elementwise, so for arrays of one shape any common order is right. This one makes transposed arrays as
+    fast as plain ones.
     """
-    if all(view is None or view.dense for view in views):
-        return [UNWANTED if view is None else (view.address, ()) for view in views]
-    leader = next(view for view in views if view is not None)
-    order = sorted(range(len(leader.shape)), key=lambda axis: -abs(leader.strides[axis]))
-    return [UNWANTED if view is None else (view.address, _merged_axes(view, order)) for view in views]
+    regions, order = [], None
+    for view in views:
+        if view is None or (view.dense and order is None) or 0 in view.shape:
+            regions.append(UNWANTED if view is None else (view.address, ()))
+            any_order &= view is None
+            continue
+        if any_order and order is None:
+            order = sorted(range(len(view.shape)), key=[-abs(stride) for stride in view.strides].__getitem__)
+        regions.append((view.address, _merged_axes(view, order or range(len(view.shape)))))
+    return regions
 
 
 def _merged_axes(view: View, order: Sequence[int]) -> tuple[int, ...]:
@@ -43,10 +50,10 @@ def _merged_axes(view: View, order: Sequence[int]) -> tuple[int, ...]:
     return tuple(number for axis in axes for number in axis)
 
 
-def extent(view: View, size: int) -> tuple[int, int]:
+def extent(view: View) -> tuple[int, int]:
     """The first byte that a non-empty array touches, and the one after its last."""
     if view.dense:
-        return view.address, view.address + size * view.dtype.itemsize
+        return view.address, view.address + math.prod(view.shape) * view.dtype.itemsize
     reaches = [(length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True)]
     low = view.address + sum(reach for reach in reaches if reach < 0)
     return low, low + sum(map(abs, reaches)) + view.dtype.itemsize

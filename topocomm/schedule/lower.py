@@ -1,118 +1,159 @@
-"""Writes trees out as one list of steps, whose meaning is its sequential execution."""
+"""Writes a plan out as one list of steps, whose meaning is its sequential execution."""
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
 
-from topocomm.collectives import Collective
+from topocomm.planning.plan import Plan
 from topocomm.planning.tree import Tree
-from topocomm.schedule.program import Buffer, Copy, Reduce, Slot, Step
+from topocomm.schedule.placement import Placement
+from topocomm.schedule.program import Buffer, Chunk, Lane, Slot, Step
+from topocomm.schedule.transport import Transport
+from topocomm.topology.layout import is_host
 
-# Chunks of one tree that may be at one hop at once: arriving, being reduced, leaving.
-PIPELINE_DEPTH = 3
 
-
-def lower(
-    trees: Sequence[Tree], chunks: Sequence[int], collective: Collective, *, deterministic: bool, staged: bool
-) -> tuple[list[float], list[Step]]:
-    """Each chunk's share of the message, and the steps. The trees are over ranks; tree i gets `chunks[i]` chunks.
-
-    `staged` keeps the caller's arrays local: only copies from scratch to scratch cross between ranks. Otherwise a
-    step reads its peers' memory directly.
-    """
-    # All trees advance together, so that the order of the list is roughly the order of time.
-    turns = sorted(((turn + 0.5) / count, index, turn) for index, count in enumerate(chunks) for turn in range(count))
-    scratch = _Scratch()
+def lower(plan: Plan, placement: Placement, transport: Transport) -> tuple[list[Chunk], list[Step]]:
+    numbers, ranks = count(), range(len(placement.gpus))
+    chunks: list[Chunk] = []
     steps: list[Step] = []
-    for chunk, (_, index, turn) in enumerate(turns):
-        writer = _ChunkWriter(trees[index], chunk, scratch, (index, turn % PIPELINE_DEPTH), staged)
-        writer.write(collective, deterministic)
-        steps += writer.steps
-    return [trees[index].share / chunks[index] for _, index, _ in turns], steps
+    if plan.kind == "one_shot":
+        # Each rank overwrites its input while the others may still be reading that, so they must read a copy.
+        writer = _ChunkWriter(0, placement, Transport.PUSH if transport is Transport.ZERO_COPY else transport, numbers)
+        writer.one_shot(ranks)
+        chunks, steps = [Chunk(0, 1.0)], writer.steps()
+    else:
+        for segment, tree in placement.trees(plan):
+            writer = _ChunkWriter(len(chunks), placement, transport, numbers)
+            writer.tree(tree)
+            chunks.append(Chunk(segment, tree.share))
+            steps += writer.steps()
+    if transport is Transport.COPY:
+        steps = [each for step in steps for each in _with_copies(step, numbers)]
+    return chunks, steps
 
 
-class _Scratch:
-    """Numbers each rank's slots. The same purpose gets the same slot, which is how a pipeline reuses them."""
+@dataclass
+class _Value:
+    """What a node holds. It becomes a step only if it has to be written somewhere."""
 
-    def __init__(self) -> None:
-        self._slots: dict[tuple[int, Hashable], Slot] = {}
-        self._used: Counter[int] = Counter()
-
-    def slot(self, rank: int, purpose: Hashable) -> Slot:
-        if (rank, purpose) not in self._slots:
-            self._slots[rank, purpose] = Slot(rank, Buffer.SCRATCH, self._used[rank])
-            self._used[rank] += 1
-        return self._slots[rank, purpose]
+    node: int
+    sources: tuple[Slot, ...]
+    terms: tuple[int, ...]
+    targets: dict[object, Slot] = field(default_factory=dict)
 
 
 class _ChunkWriter:
-    def __init__(self, tree: Tree, chunk: int, scratch: _Scratch, stage: Hashable, staged: bool) -> None:
-        self.steps: list[Step] = []
-        self._root, self._senders, self._receivers = tree.root, tree.senders, tree.receivers
-        self._chunk, self._scratch, self._stage, self._staged = chunk, scratch, stage, staged
+    def __init__(self, chunk: int, placement: Placement, transport: Transport, numbers: Iterator[int]) -> None:
+        self._chunk, self._placement, self._transport, self._numbers = chunk, placement, transport, numbers
+        self._values: list[_Value] = []
 
-    def write(self, collective: Collective, deterministic: bool) -> None:
-        root = self._root
-        if not collective.reduces or not self._senders:
-            result = self._input(root)
-        else:
-            result = self._slot(root, "result") if self._staged and self._receivers else self._output(root)
-            if deterministic:
-                terms = self._terms(root)
-                self._reduce([(terms[rank], 1) for rank in sorted(terms)], result)
-            else:
-                self._reduce(self._partials(root), result)
-        self._deliver(root, result)
-
-    def _partials(self, rank: int) -> list[tuple[Slot, int]]:
-        """What a rank combines: its own term and one partial result for each subtree, with their numbers of terms."""
-        parts = {rank: (self._input(rank), 1)}
-        for child in self._senders.get(rank, ()):
-            below = self._partials(child)
-            partial = below[0][0] if len(below) == 1 else self._reduce(below, self._slot(child, "outgoing"))
-            parts[child] = (self._send(partial, rank, ("from", child)), sum(terms for _, terms in below))
-        return [parts[key] for key in sorted(parts)]
-
-    def _terms(self, rank: int) -> dict[int, Slot]:
-        """Every term of a subtree, relayed unreduced to its top."""
-        terms = {rank: self._input(rank)}
-        for child in self._senders.get(rank, ()):
-            for owner, slot in self._terms(child).items():
-                terms[owner] = self._send(slot, rank, ("term", owner))
-        return terms
-
-    def _send(self, slot: Slot, rank: int, purpose: Hashable) -> Slot:
-        """Where `rank` can read what is in `slot`."""
-        return self._copy(self._packed(slot), self._slot(rank, purpose)) if self._staged else slot
-
-    def _deliver(self, rank: int, result: Slot) -> None:
-        children = self._receivers.get(rank, ())
-        outgoing = self._packed(result) if self._staged and children else result
-        arrivals = [
-            self._copy(outgoing, self._slot(child, "result") if self._staged else self._output(child))
-            for child in children
+    def steps(self) -> list[Step]:
+        return [
+            Step(self._chunk, Lane(worker, worker), value.sources, value.terms, tuple(value.targets.values()))
+            for value in self._values
+            if value.targets
+            for worker in [self._worker(value.node)]
         ]
-        if result != self._output(rank):
-            self._copy(result, self._output(rank))
-        for child, arrival in zip(children, arrivals, strict=True):
-            self._deliver(child, arrival)
 
-    def _packed(self, slot: Slot) -> Slot:
-        return slot if slot.buffer is Buffer.SCRATCH else self._copy(slot, self._slot(slot.rank, "outgoing"))
+    def tree(self, tree: Tree) -> None:
+        senders, receivers, (source, target) = tree.senders, tree.receivers, tree.segment
 
-    def _copy(self, source: Slot, target: Slot) -> Slot:
-        self.steps.append(Copy(self._chunk, source, target))
-        return target
+        def gathered(node: int) -> dict[int, _Value]:
+            """What `node` has to offer, by the lowest rank in each: one partial result, or all the terms below it."""
+            parts = {node: self._input(node)} if not is_host(node) and source in (None, node) else {}
+            for child in senders.get(node, ()):
+                parts |= {rank: self._passed(value, node) for rank, value in gathered(child).items()}
+            if tree.unreduced and node != tree.root:
+                return parts
+            return {min(parts): self._combined(node, [parts[rank] for rank in sorted(parts)])}
 
-    def _reduce(self, parts: Sequence[tuple[Slot, int]], target: Slot) -> Slot:
-        sources, terms = zip(*parts, strict=True)
-        self.steps.append(Reduce(self._chunk, sources, terms, target))
-        return target
+        def deliver(value: _Value, node: int) -> None:
+            wanted = not is_host(node) and target in (None, node)
+            if self._transport is Transport.SHARED:
+                if wanted:
+                    self._write_output(value, node)
+            elif wanted and node != value.node and self._reaches_arrays(value.node, node):
+                value = self._hold(node, (self._write_output(value, node),), (sum(value.terms),))
+            else:
+                value = value if node == value.node else self._passed(value, node)
+                if wanted:
+                    self._write_output(value, node)
+            for child in receivers.get(node, ()):
+                deliver(value, child)
 
-    def _input(self, rank: int) -> Slot:
-        return Slot(rank, Buffer.INPUT, self._chunk)
+        (result,) = gathered(tree.root).values()
+        deliver(result, tree.root)
 
-    def _output(self, rank: int) -> Slot:
-        return Slot(rank, Buffer.OUTPUT, self._chunk)
+    def one_shot(self, ranks: range) -> None:
+        inputs = [self._input(rank) for rank in ranks]
+        for worker in ranks[:1] if self._transport is Transport.SHARED else ranks:
+            terms = [each if each.node == worker else self._passed(each, worker) for each in inputs]
+            result = self._combined(worker, terms)
+            for rank in ranks if self._transport is Transport.SHARED else [worker]:
+                self._write_output(result, rank)
 
-    def _slot(self, rank: int, purpose: Hashable) -> Slot:
-        return self._scratch.slot(rank, (self._stage, purpose))
+    def _hold(self, node: int, sources: tuple[Slot, ...], terms: tuple[int, ...]) -> _Value:
+        self._values.append(_Value(node, sources, terms))
+        return self._values[-1]
+
+    def _input(self, rank: int) -> _Value:
+        return self._hold(rank, (Slot(rank, Buffer.INPUT, self._chunk),), (1,))
+
+    def _combined(self, node: int, parts: Sequence[_Value]) -> _Value:
+        return self._hold(node, tuple(part.sources[0] for part in parts), tuple(part.terms[0] for part in parts))
+
+    def _write_output(self, value: _Value, rank: int) -> Slot:
+        return value.targets.setdefault(("output", rank), Slot(rank, Buffer.OUTPUT, self._chunk))
+
+    def _passed(self, value: _Value, reader: int) -> _Value:
+        """The same data at the next node of a tree."""
+        slot = value.sources[0]
+        if len(value.sources) > 1 or not self._can_read(reader, slot, value.node):
+            owner = self._meeting_place(value.node, reader)
+            # A transfer that is staged has a mailbox of its own, as the plan's load on the links assumes.
+            key = (owner, reader if owner not in (reader, value.node) and self._transport.on_gpus else None)
+            if key not in value.targets:
+                value.targets[key] = Slot(owner, Buffer.SCRATCH, next(self._numbers))
+            slot = value.targets[key]
+        return self._hold(reader, (slot,), (sum(value.terms),))
+
+    def _can_read(self, reader: int, slot: Slot, holder: int) -> bool:
+        """Whether the holder has nothing to do, because the reader can fetch the data from where it lies."""
+        if self._transport is Transport.SHARED:
+            return True
+        if is_host(holder):
+            return slot.buffer is Buffer.SCRATCH and (not is_host(reader) or not self._transport.on_gpus)
+        return slot == (holder, Buffer.INPUT, self._chunk) and self._reaches_arrays(reader, holder)
+
+    def _reaches_arrays(self, visitor: int, rank: int) -> bool:
+        zero_copy = self._transport is Transport.ZERO_COPY
+        return zero_copy and not is_host(visitor) and self._placement.is_direct(visitor, rank)
+
+    def _meeting_place(self, writer: int, reader: int) -> int:
+        if not self._transport.on_gpus:
+            return self._worker(writer)
+        if is_host(writer) and not is_host(reader):
+            return writer
+        return reader if self._placement.is_direct(writer, reader) else self._placement.host(reader)
+
+    def _worker(self, node: int) -> int:
+        """Ranks on the host are the host, so one of them does its work."""
+        return self._chunk % len(self._placement.gpus) if is_host(node) and not self._transport.on_gpus else node
+
+
+def _with_copies(step: Step, numbers: Iterator[int]) -> list[Step]:
+    """The step on its own GPU's memory, with a copy to fetch or send whatever lies elsewhere."""
+    rank = step.lane.owner
+
+    def local(slot: Slot) -> Slot:
+        return slot if slot.owner == rank else Slot(rank, Buffer.SCRATCH, next(numbers))
+
+    def copies(sources: Sequence[Slot], targets: Sequence[Slot]) -> list[Step]:
+        return [
+            Step(step.chunk, Lane(source.owner, target.owner), (source,), (1,), (target,))
+            for source, target in zip(sources, targets, strict=True)
+            if source != target
+        ]
+
+    sources, targets = tuple(map(local, step.sources)), tuple(map(local, step.targets))
+    return [*copies(step.sources, sources), step._replace(sources=sources, targets=targets), *copies(targets, step.targets)]

@@ -1,14 +1,15 @@
-"""`Program`: what an engine runs. It knows ranks and chunks, but no algorithm, size or type."""
+"""`Program`: what an engine runs. It knows ranks and chunks, but no algorithm, size or type.
+
+A program is a pipeline. Each chunk of a message is cut into the same number of pieces, and in round k a step of stage s
+handles piece k - s of its chunk. The steps of one round never depend on each other, so they run at once.
+"""
 
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import accumulate, pairwise
+from functools import cached_property
 from typing import NamedTuple
 
-from topocomm.collectives import Collective
-
-# Chunks start on multiples of this, so that vector loads stay aligned and threads never share a cache line.
-CHUNK_ALIGNMENT = 256
+from topocomm.collectives import Collective, Segment
 
 
 class Buffer(IntEnum):
@@ -18,69 +19,91 @@ class Buffer(IntEnum):
 
 
 class Slot(NamedTuple):
-    """Room for one chunk. In the caller's arrays, `number` is the chunk's. A rank's input may be its output."""
+    """Room for a piece. The `owner` is a rank, or a NUMA node's memory if it is negative.
 
-    rank: int
+    In the caller's arrays, `number` is the chunk's, and a rank's input may be its output.
+    """
+
+    owner: int
     buffer: Buffer
     number: int
 
 
-@dataclass(frozen=True, slots=True)
-class Copy:
-    chunk: int
-    source: Slot
-    target: Slot
-
-    @property
-    def sources(self) -> tuple[Slot, ...]:
-        return (self.source,)
-
-
-@dataclass(frozen=True, slots=True)
-class Reduce:
-    """Combines the sources from left to right. `terms` counts the ranks in each, which an average needs."""
-
-    chunk: int
-    sources: tuple[Slot, ...]
-    terms: tuple[int, ...]
-    target: Slot
-
-
-Step = Copy | Reduce
-
-
 class Lane(NamedTuple):
-    """A queue whose steps run in order: one rank's work toward one peer, or on its own memory."""
+    """A worker that goes through the rounds in order: an owner's processor, or a copy engine toward one peer."""
 
-    rank: int
+    owner: int
     peer: int
 
+    @property
+    def only_copies(self) -> bool:
+        return self.owner != self.peer
 
-@dataclass(frozen=True)
+
+class Chunk(NamedTuple):
+    """`share` of the segment with this index. The chunks of a segment lie in order."""
+
+    segment: int
+    share: float
+
+
+class Step(NamedTuple):
+    """Combines the sources from left to right, or takes the only one, and writes that to every target.
+
+    `terms` counts the ranks in each source, which an average needs.
+    """
+
+    chunk: int
+    lane: Lane
+    sources: tuple[Slot, ...]
+    terms: tuple[int, ...]
+    targets: tuple[Slot, ...]
+    stage: int = 0
+
+
+class Wait(NamedTuple):
+    """`lane` starts round k only once `other` has finished round k - lag, if first <= k < last + pieces."""
+
+    lane: Lane
+    other: Lane
+    lag: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True, eq=False)
 class Program:
-    """The meaning is that of running `steps` one after another.
+    """The meaning is that of running `steps` one after another on each piece.
 
-    An engine may instead run the lanes at once, if each step first waits for the earlier steps in `waits`, and for
-    the steps of the previous call in `carried`.
+    An engine may instead run the lanes at once, if they keep to the `waits`. These only point to earlier rounds, so a
+    program cannot deadlock. There are `ring` copies of the scratch, and round k writes to copy k % ring.
     """
 
     collective: Collective
     ranks: int
     root: int | None
     deterministic: bool
-    shares: tuple[float, ...]
+    chunks: tuple[Chunk, ...]
     steps: tuple[Step, ...]
-    lanes: tuple[Lane, ...]
-    waits: tuple[tuple[int, ...], ...]
-    carried: tuple[tuple[int, ...], ...]
+    waits: tuple[Wait, ...]
+    ring: int
 
-    @property
-    def scratch_slots(self) -> int:
-        """The most that any rank needs."""
-        return max((step.target.number + 1 for step in self.steps if step.target.buffer is Buffer.SCRATCH), default=0)
+    @cached_property
+    def segments(self) -> tuple[Segment, ...]:
+        return self.collective.segments(range(self.ranks), self.root)
 
-    def spans(self, count: int, itemsize: int) -> list[range]:
-        """Each chunk's elements in a message of `count`. Chunks of a short message may be empty."""
-        grain = CHUNK_ALIGNMENT // itemsize
-        cuts = [min(count, round(share * count / grain) * grain) for share in accumulate(self.shares[:-1])]
-        return [range(start, stop) for start, stop in pairwise([0, *cuts, count])]
+    @cached_property
+    def stages(self) -> int:
+        return 1 + max(step.stage for step in self.steps)
+
+    @cached_property
+    def lanes(self) -> dict[Lane, list[Step]]:
+        lanes: dict[Lane, list[Step]] = {}
+        for step in self.steps:
+            lanes.setdefault(step.lane, []).append(step)
+        return lanes
+
+    @cached_property
+    def writers(self) -> dict[Slot, Step]:
+        """Each slot has one."""
+        return {target: step for step in self.steps for target in step.targets}

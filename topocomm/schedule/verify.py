@@ -1,107 +1,117 @@
-"""Proves that a program computes its collective. It shares no code with the passes that wrote the program."""
+"""Proves that a program computes its collective. It shares no code with the passes that wrote the program.
+
+Two calls never race, whatever their programs: each engine keeps them apart, as docs/design.md explains.
+"""
 
 import math
 from collections import defaultdict
 
 from topocomm.errors import TopocommError
-from topocomm.schedule.program import Buffer, Lane, Program, Reduce, Slot
+from topocomm.schedule.program import Buffer, Lane, Program, Slot, Step, Wait
 
-# What a slot holds: the chunk, the ranks whose terms are in it, and whether they were combined in a single step.
-_Value = tuple[int, tuple[int, ...], bool]
+# What a slot holds: the ranks whose terms are in it, and the order in which they were combined, as nested tuples.
+_Value = tuple[tuple[int, ...], object]
 
 
 class VerificationError(TopocommError):
     """A program is wrong. That is a bug in topocomm, caught before any data was touched."""
 
 
-def verify(program: Program) -> None:
-    if not all(share > 0 for share in program.shares) or not math.isclose(sum(program.shares), 1):
+def verify(program: Program, lanes_run_at_once: bool = True) -> None:
+    covered = [0.0] * len(program.segments)
+    for chunk in program.chunks:
+        covered[chunk.segment] += chunk.share if chunk.share > 0 else math.nan
+    if not all(math.isclose(total, 1) for total in covered):
         raise VerificationError("The chunks do not add up to the message.")
-    if not len(program.steps) == len(program.lanes) == len(program.waits) == len(program.carried):
-        raise VerificationError("Some steps have no lane or no list of waits.")
-    for in_place in (False, True):
-        _check_results(program, in_place)
-    _check_order(program)
+    by_chunk: list[list[Step]] = [[] for _ in program.chunks]
+    for step in program.steps:
+        by_chunk[step.chunk].append(step)
+    scratch = [slot for step in program.steps for slot in step.targets if slot.buffer is Buffer.SCRATCH]
+    if len(set(scratch)) < len(scratch):
+        raise VerificationError("Two steps write to the same scratch.")
+    if any(wait.lag < 1 for wait in program.waits):
+        raise VerificationError("A lane waits for a round that is not an earlier one, so it could deadlock.")
+    order = _Order(program)
+    for chunk, steps in enumerate(by_chunk):
+        for in_place in (False, True):
+            _check_results(program, chunk, steps, in_place)
+        if lanes_run_at_once:
+            order.check(steps)
 
 
 def _place(slot: Slot, in_place: bool) -> tuple[int, int, int]:
-    rank, buffer, number = slot
-    return rank, Buffer.INPUT if in_place and buffer is Buffer.OUTPUT else buffer, number
+    owner, buffer, number = slot
+    return owner, Buffer.INPUT if in_place and buffer is Buffer.OUTPUT else buffer, number
 
 
-def _check_results(program: Program, in_place: bool) -> None:
-    """Runs the steps in order on symbols. Scratch starts out undefined, so no call can depend on the one before."""
-    ranks, chunks = range(program.ranks), range(len(program.shares))
-    receivers = ranks if program.collective.broadcasts else [program.root]
-    memory: dict[tuple[int, int, int], _Value] = {
-        (rank, Buffer.INPUT, chunk): (chunk, (rank,), True) for rank in ranks for chunk in chunks
-    }
-    for index, step in enumerate(program.steps):
-        for slot in (*step.sources, step.target):
-            if slot.rank not in ranks or (slot.buffer is not Buffer.SCRATCH and slot.number != step.chunk):
-                raise VerificationError(f"Step {index} reaches outside its chunk, to {slot}.")
-        if step.target.buffer is Buffer.INPUT or (
-            step.target.buffer is Buffer.OUTPUT and step.target.rank not in receivers
-        ):
-            raise VerificationError(f"Step {index} overwrites {step.target}, which is not a result.")
-        values = []
-        for slot in step.sources:
-            value = memory.get(_place(slot, in_place))
-            if value is None or value[0] != step.chunk:
-                raise VerificationError(f"Step {index} reads {slot}, which does not hold chunk {step.chunk}.")
-            values.append(value)
-        if isinstance(step, Reduce):
-            if step.terms != tuple(len(terms) for _, terms, _ in values):
-                raise VerificationError(f"Step {index} miscounts its terms, so an average would be wrong.")
-            combined = tuple(rank for _, terms, _ in values for rank in terms)
-            values = [(step.chunk, combined, len(combined) == len(values))]
-        memory[_place(step.target, in_place)] = values[0]
+def _check_results(program: Program, chunk: int, steps: list[Step], in_place: bool) -> None:
+    """Runs the steps in order on symbols. Scratch starts out undefined, so no piece can depend on another."""
+    source, target = program.segments[program.chunks[chunk].segment]
+    senders = tuple(range(program.ranks)) if source is None else (source,)
+    receivers = range(program.ranks) if target is None else (target,)
+    memory: dict[tuple[int, int, int], _Value] = {(rank, Buffer.INPUT, chunk): ((rank,), rank) for rank in senders}
+    for step in steps:
+        values = [memory.get(_place(slot, in_place)) for slot in step.sources]
+        if not (held := [value for value in values if value]) or len(held) < len(values):
+            raise VerificationError(f"{step} reads a slot that holds nothing.")
+        if len(held) > 1:
+            if step.terms != tuple(len(terms) for terms, _ in held):
+                raise VerificationError(f"{step} miscounts its terms, so an average would be wrong.")
+            held = [(tuple(rank for terms, _ in held for rank in terms), tuple(order for _, order in held))]
+        for slot in step.targets:
+            is_result = slot.buffer is Buffer.OUTPUT and slot.number == chunk and slot.owner in receivers
+            if slot.buffer is not Buffer.SCRATCH and not is_result:
+                raise VerificationError(f"{step} overwrites {slot}, which is not a result.")
+            memory[_place(slot, in_place)] = held[0]
 
-    expected = tuple(ranks) if program.collective.reduces else (program.root,)
-    for chunk in chunks:
-        results = {
-            memory.get(_place(Slot(rank, Buffer.OUTPUT, chunk), in_place)) for rank in ranks if rank in receivers
-        }
-        for result in results:
-            if result is None or tuple(sorted(result[1])) != expected:
-                raise VerificationError(f"Chunk {chunk} ends with the terms {result and result[1]}, not {expected}.")
-            if program.deterministic and result != (chunk, expected, True):
-                raise VerificationError(f"Chunk {chunk} is not combined in one step, from left to right.")
-        if len(results) != 1:
-            raise VerificationError(f"The ranks add up chunk {chunk} in different orders, so their bits may differ.")
+    results = {memory.get(_place(Slot(rank, Buffer.OUTPUT, chunk), in_place)) for rank in receivers}
+    for result in results:
+        if result is None or tuple(sorted(result[0])) != senders:
+            raise VerificationError(f"Chunk {chunk} ends with the terms {result and result[0]}, not {senders}.")
+        if program.deterministic and len(senders) > 1 and result[1] != senders:
+            raise VerificationError(f"Chunk {chunk} is not combined in one step, from left to right.")
+    if len(results) != 1:
+        raise VerificationError(f"The ranks add up chunk {chunk} in different orders, so their bits may differ.")
 
 
-def _check_order(program: Program) -> None:
-    """Checks two calls back to back: whatever touches the same memory as a write is ordered with it."""
-    count = len(program.steps)
-    done_before: list[int] = []
-    last_in_lane: dict[Lane, int] = {}
-    writes: defaultdict[tuple[int, int, int], int] = defaultdict(int)
-    reads: defaultdict[tuple[int, int, int], int] = defaultdict(int)
-    for call in (0, 1):
-        for index, step in enumerate(program.steps):
-            if not all(0 <= other < index for other in program.waits[index]):
-                raise VerificationError(f"Step {index} waits for a later step, so it could deadlock.")
-            predecessors = [call * count + other for other in program.waits[index]]
-            predecessors += program.carried[index] if call else ()
-            if program.lanes[index] in last_in_lane:
-                predecessors.append(last_in_lane[program.lanes[index]])
+class _Order:
+    def __init__(self, program: Program) -> None:
+        self._ring = program.ring
+        self._waits: defaultdict[tuple[Lane, Lane], list[Wait]] = defaultdict(list)
+        for wait in program.waits:
+            self._waits[wait.lane, wait.other].append(wait)
+
+    def _follows(self, later: Step, earlier: Step, pieces_on: int = 0) -> bool:
+        """Whether `later` starts each piece only after `earlier` has finished the one `pieces_on` before it."""
+        gap = later.stage + pieces_on - earlier.stage
+        if later.lane == earlier.lane:
+            return gap > 0
+        return any(
+            wait.lag <= gap and wait.first <= later.stage + pieces_on and wait.last >= later.stage
+            for wait in self._waits[later.lane, earlier.lane]
+        )
+
+    def check(self, steps: list[Step]) -> None:
+        """Whatever touches the same memory as a write is ordered with it: for one piece, and when scratch is reused."""
+        done_before: list[int] = []
+        writer: dict[tuple[int, int, int], int] = {}
+        readers: defaultdict[tuple[int, int, int], list[int]] = defaultdict(list)
+        for index, step in enumerate(steps):
+            sources, targets = ([_place(slot, True) for slot in slots] for slots in (step.sources, step.targets))
             ordered = 0
-            for other in predecessors:
-                ordered |= done_before[other] | 1 << other
-
-            sources, target = [_place(slot, True) for slot in step.sources], _place(step.target, True)
-            rivals = writes[target] | reads[target]
             for place in sources:
-                rivals |= writes[place]
-            if unordered := rivals & ~ordered:
-                rival_call, rival = divmod(unordered.bit_length() - 1, count)
-                when = " of the call before" if rival_call < call else ""
-                raise VerificationError(f"Step {index} races with step {rival}{when}.")
-
-            this = len(done_before)
+                if place in writer:
+                    producer = steps[writer[place]]
+                    if not self._follows(step, producer):
+                        raise VerificationError(f"{step} races with {producer}, which it reads from.")
+                    if place[1] is Buffer.SCRATCH and not self._follows(producer, step, self._ring):
+                        raise VerificationError(f"{step} races with a later piece of {producer}.")
+                    ordered |= done_before[writer[place]] | 1 << writer[place]
+            for place in targets:
+                for rival in [*readers.pop(place, ()), *([writer[place]] if place in writer else [])]:
+                    if not ordered >> rival & 1 and not self._follows(step, steps[rival]):
+                        raise VerificationError(f"{step} races with {steps[rival]}, whose memory it overwrites.")
+                writer[place] = index
             for place in sources:
-                reads[place] |= 1 << this
-            writes[target] |= 1 << this
-            last_in_lane[program.lanes[index]] = this
+                readers[place].append(index)
             done_before.append(ordered)

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from topocomm.topology import hardware
 from topocomm.topology.ancestry import Distance
-from topocomm.topology.layout import NVSWITCH, Connection, Layout, Link, Medium, NodeKind, gpu_node, pair
+from topocomm.topology.layout import NVSWITCH, Connection, Layout, Link, Medium, NodeKind, gpu_node, host_id, is_host, pair
 
 Route = tuple[Link, ...]
 
@@ -37,8 +37,7 @@ class Graph:
             for ends in (each.ends, (each.ends[1], each.ends[0])):
                 self._connections[ends] = each
                 if rate := gb_per_s(each):
-                    latency = hardware.LATENCY_SECONDS[each.medium]
-                    self._links[ends] = Link(*ends, each.medium, rate * 1e9, latency, each.origin)
+                    self._links[ends] = Link(*ends, each.medium, rate * 1e9, each.origin)
 
     @property
     def links(self) -> list[Link]:
@@ -106,14 +105,18 @@ class Graph:
     def matrix(self) -> list[list[str]]:
         return [[self.label(row.id, column.id) for column in self._layout.gpus] for row in self._layout.gpus]
 
+    def nearest_host(self, gpu: int) -> int:
+        return host_id(self.memory(self.numa_node(gpu)))
+
+    def is_direct(self, source: int, target: int) -> bool:
+        """Whether one of the two can address the other's memory."""
+        return is_host(source) or is_host(target) or self._layout.peer_access[pair(source, target)]
+
     def route(self, source: int, target: int) -> Route:
-        """Every link that a copy crosses. Without peer access it is two transfers, through the sender's memory."""
-        up, down = self._toward_socket(source), self._toward_socket(target)
-        if self._layout.peer_access[pair(source, target)]:
-            path = self.nvlink_path(source, target) or _joined(up, down)
-        else:
-            memory = [self.memory(up[-2]), *up[-2:]]
-            path = _joined(up, memory) + _joined(memory, down)[1:]
+        """Every link between two GPUs or hosts. Without peer access it is two transfers, by the receiver's host."""
+        if not self.is_direct(source, target):
+            return self.route(source, self.nearest_host(target)) + self.route(self.nearest_host(target), target)
+        path = self.nvlink_path(source, target) or _joined(self._toward_socket(source), self._toward_socket(target))
         return tuple(self._links[hop] for hop in pairwise(path) if hop in self._links)
 
     def pair_gb_per_s(self, source: int, target: int) -> float:
@@ -121,9 +124,12 @@ class Graph:
         route = self.route(source, target)
         return min(link.bytes_per_second / route.count(link) for link in route) / 1e9
 
-    def _toward_socket(self, gpu: int) -> list[str]:
-        chain = self.ancestors(gpu_node(gpu))
-        return [chain[0], *chain[-2:]] if self.cpu_link(gpu) else chain
+    def _toward_socket(self, node: int) -> list[str]:
+        if is_host(node):
+            numa_node = next(numa_node for numa_node, memory in self._memory.items() if host_id(memory) == node)
+            return [self.memory(numa_node), *self.ancestors(numa_node)]
+        chain = self.ancestors(gpu_node(node))
+        return [chain[0], *chain[-2:]] if self.cpu_link(node) else chain
 
 
 def _joined(up: list[str], down: list[str]) -> list[str]:

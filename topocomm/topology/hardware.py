@@ -74,17 +74,6 @@ C2C_GB_PER_S = 450.0
 _SOCKET_GB_PER_S = {3: 19.2, 4: 36.0, 5: 48.0}
 _MEMORY_GB_PER_S = {3: 38.4, 4: 102.4, 5: 153.6}
 
-# Assumed, so that routes add up to what CUDA's p2pBandwidthLatencyTest reports: 1 to 3 us for a direct write, and
-# 11 to 20 us by way of the host.
-LATENCY_SECONDS = {
-    Medium.NVLINK: 1.2e-6,
-    Medium.C2C: 1.2e-6,
-    Medium.PCIE: 0.6e-6,
-    Medium.ON_CHIP: 0.05e-6,
-    Medium.SOCKET: 0.3e-6,
-    Medium.MEMORY: 5e-6,
-}
-
 
 def pcie_gb_per_s(generation: int, lanes: int) -> float:
     return PCIE_GIGATRANSFERS[generation] * _PCIE_CODING[generation] / 8 * lanes

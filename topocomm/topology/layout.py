@@ -39,6 +39,10 @@ class Medium(StrEnum):
     SOCKET = "socket"
     MEMORY = "memory"
 
+    @property
+    def label(self) -> str:
+        return {"nvlink": "NVLink", "c2c": "C2C", "pcie": "PCIe"}.get(self.value, self.value)
+
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
@@ -88,7 +92,6 @@ class Link:
     target: str
     medium: Medium
     bytes_per_second: float
-    latency_seconds: float
     origin: Origin
 
 
@@ -110,6 +113,19 @@ class Layout:
 
 def gpu_node(gpu: int) -> str:
     return f"gpu{gpu}"
+
+
+def host_id(memory: str) -> int:
+    """In routes and plans, a NUMA node's memory stands beside the GPUs' ids as a negative number."""
+    return -1 - int(memory.removeprefix("host"))
+
+
+def is_host(node: int) -> bool:
+    return node < 0
+
+
+def node_name(node: int) -> str:
+    return f"host{-1 - node}" if is_host(node) else gpu_node(node)
 
 
 def pair(first: int, second: int) -> Pair:

@@ -52,7 +52,7 @@ def measure(
         return data, inputs, None if in_place else [memory.place(data.decoy(), device) for device in devices]
 
     def count_wrong(data: Sample, results: list[Any]) -> int:
-        receivers = ranks if case.collective.broadcasts else [case.root]
+        receivers = [rank for rank in ranks if case.collective.receives(rank, case.root)]
         return sum(data.count_wrong(memory.fetch(results[rank])) for rank in receivers)
 
     def check(seed: int) -> int:

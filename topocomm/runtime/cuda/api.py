@@ -1,13 +1,12 @@
 """Loads CuPy on demand, and turns its failures into errors that say what to do."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from topocomm.errors import DeviceError
 
 _WITHOUT_GPUS = "To run on host memory instead, pass --device cpu, or devices=['cpu'] * n in Python."
+_MULTIPROCESSOR_COUNT = 16  # cudaDevAttrMultiProcessorCount
 _MEMORY_ON_DEVICE = (2, 3)  # cudaMemoryTypeDevice and cudaMemoryTypeManaged
 
 
@@ -47,6 +46,10 @@ def device_name(device: int) -> str:
     return str(cupy().cuda.runtime.getDeviceProperties(device)["name"].decode(errors="replace"))
 
 
+def multiprocessors(device: int) -> int:
+    return int(cupy().cuda.runtime.deviceGetAttribute(_MULTIPROCESSOR_COUNT, device))
+
+
 def can_access(device: int, peer: int) -> bool:
     return bool(cupy().cuda.runtime.deviceCanAccessPeer(device, peer))
 
@@ -57,15 +60,24 @@ def device_of(address: int) -> int | None:
     return int(attributes.device) if attributes.type in _MEMORY_ON_DEVICE else None
 
 
-@contextmanager
-def guarded(action: str) -> Iterator[None]:
+class guarded:  # noqa: N801 - used like a function; a class because every call passes through it.
     """Gives the caller its current device back, and reports CUDA's failures as ours."""
-    runtime = cupy().cuda.runtime
-    try:
-        current = runtime.getDevice()
+
+    __slots__ = ("_action", "_device")
+
+    def __init__(self, action: str) -> None:
+        self._action = action
+
+    def __enter__(self) -> None:
         try:
-            yield
-        finally:
-            runtime.setDevice(current)
-    except failures() as error:
-        raise DeviceError(f"CUDA failed while {action}: {error}") from error
+            self._device = cupy().cuda.runtime.getDevice()
+        except failures() as error:
+            raise DeviceError(f"CUDA failed while {self._action}: {error}") from error
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            cupy().cuda.runtime.setDevice(self._device)
+        except failures() as another:
+            error = error or another
+        if error is not None and isinstance(error, failures()):
+            raise DeviceError(f"CUDA failed while {self._action}: {error}") from error

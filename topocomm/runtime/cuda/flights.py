@@ -1,12 +1,10 @@
-"""Tracks the calls that the GPUs have not finished, and keeps their arrays alive until they have."""
+"""Tracks the calls that a GPU has not finished, and keeps their arrays alive until it has."""
 
 import time
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 from topocomm.errors import CollectiveTimeoutError, DeviceError
-from topocomm.runtime.arrays import View
 from topocomm.runtime.cuda import api
 from topocomm.runtime.cuda.resources import Resources
 
@@ -16,32 +14,35 @@ _NOT_READY = 600
 _SPIN_SECONDS, _LONGEST_NAP_SECONDS = 2e-3, 1e-3
 
 
-@dataclass(eq=False)
 class Flight:
     """`event` is None once the call has finished."""
 
-    event: int | None
-    arrays: dict[int, View] = field(default_factory=dict)
+    __slots__ = ("event", "kept")
+
+    def __init__(self, event: int) -> None:
+        self.event: int | None = event
+        self.kept: list[object] = []
 
 
 class Flights:
-    def __init__(self, resources: Resources) -> None:
+    """The calls must run one after another."""
+
+    def __init__(self, resources: Resources, device: int) -> None:
         self._runtime = api.cupy().cuda.runtime
-        self._stream = resources.stream(None)
-        self._spare = [resources.event(resources.devices[0]) for _ in range(_EVENTS)]
+        self._spare = [resources.event(device) for _ in range(_EVENTS)]
         self._queue: deque[Flight] = deque()
 
     @property
     def latest_event(self) -> int | None:
         return self._queue[-1].event if self._queue else None
 
-    def depart(self, views: Iterable[View]) -> Flight:
-        """Marks the end of what has been launched so far. The launch stream's device must be current."""
+    def depart(self, stream: int, kept: object) -> Flight:
+        """Marks the end of what has been launched so far. The device must be current."""
         if self._spare:
             self._queue.append(Flight(self._spare.pop()))
         flight = self._queue[-1]
-        flight.arrays.update((id(view.array), view) for view in views)
-        self._runtime.eventRecord(flight.event, self._stream)
+        flight.kept.append(kept)
+        self._runtime.eventRecord(flight.event, stream)
         return flight
 
     def retire(self) -> bool:
@@ -56,20 +57,21 @@ class Flights:
             assert flight.event is not None
             self._spare.append(flight.event)
             flight.event = None
-            flight.arrays.clear()
+            flight.kept.clear()
             self._queue.popleft()
         return True
 
-    def drain(self, timeout: float) -> None:
-        """Polls, because CUDA's own waits have no deadline and ignore Ctrl-C."""
-        started = time.monotonic()
-        while not self.retire():
-            waited = time.monotonic() - started
-            if waited > timeout:
-                raise CollectiveTimeoutError(
-                    f"A collective has not finished on the GPUs after {timeout:g} s. Either earlier work on its "
-                    "streams is still running, or a copy between two GPUs hangs, as ACS or an IOMMU can make it. "
-                    "NCCL_P2P_DISABLE=1 takes the copies through host memory."
-                )
-            if waited > _SPIN_SECONDS:
-                time.sleep(min(waited / 100, _LONGEST_NAP_SECONDS))
+
+def drain(flights: Sequence[Flights], timeout: float) -> None:
+    """Polls, because CUDA's own waits have no deadline and ignore Ctrl-C."""
+    started = time.monotonic()
+    while not all([each.retire() for each in flights]):  # noqa: C419 - every device gets to let go of its arrays.
+        waited = time.monotonic() - started
+        if waited > timeout:
+            raise CollectiveTimeoutError(
+                f"A collective has not finished on the GPUs after {timeout:g} s. Either earlier work on its "
+                "streams is still running, or a transfer between two GPUs hangs, as ACS or an IOMMU can make it. "
+                "NCCL_P2P_DISABLE=1 takes the transfers through host memory."
+            )
+        if waited > _SPIN_SECONDS:
+            time.sleep(min(waited / 100, _LONGEST_NAP_SECONDS))

@@ -1,36 +1,67 @@
-"""Compiles kernels.cu and launches its kernels."""
+"""Compiles the sources in kernel/ and launches their kernels."""
 
 import ctypes
 import struct
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
-from typing import Any
 
 from topocomm.errors import DeviceError
 from topocomm.runtime.arithmetic import Arithmetic
 from topocomm.runtime.cuda import api
 from topocomm.runtime.regions import MAX_AXES, Region
 
-# These follow the structures in kernels.cu.
-IN_BLOCK = 0xFFFFFFFE
-_MAX_SOURCES = 64
-_ARRAY_BYTES = 8 * (3 + 2 * MAX_AXES)
-BLOCK_BYTES = 2 * _ARRAY_BYTES
-_STEP = struct.Struct(f"QQqqIII4x{_MAX_SOURCES}I{_MAX_SOURCES}f")
+# These follow the structures and constants in kernel/.
+THREADS = 512
+STATE_BYTES = 16
+STRIDED_BYTES = 8 * (2 + 2 * MAX_AXES)
+TIMED_OUT = 1 << 31
+_STRIDED = 1 << 63
+_LAUNCH, _MAX_ARRAYS = struct.Struct("5Q2i"), 128
+_WORDS_BYTES = 8 * 448
 
-_THREADS = 256
-_BLOCKS_PER_MULTIPROCESSOR = 4
-_MULTIPROCESSOR_COUNT = 16  # cudaDevAttrMultiProcessorCount
+_SOURCES = ("native/table.h", *(f"cuda/kernel/{name}" for name in ("arithmetic.cuh", "arrays.cuh", "flags.cuh", "run.cu")))
 
 
 def source() -> str:
-    return files(__package__).joinpath("kernels.cu").read_text()
+    return "\n".join(files("topocomm.runtime").joinpath(name).read_text() for name in _SOURCES)
 
 
 def options(arithmetic: Arithmetic, itemsize: int) -> tuple[str, ...]:
     defines = {"ITEM_BYTES": itemsize, "SCALAR": arithmetic.scalar, "COMBINE": f"op_{arithmetic.combine}"}
     return ("--std=c++17", *(f"-D{name}={value}" for name, value in defines.items()))
+
+
+def handles(regions: Sequence[Region], descriptions_at: int) -> tuple[list[int], bytes]:
+    """What the kernel knows each array by, and the descriptions of the strided ones, to be written to that address."""
+    found, descriptions = [], b""
+    for address, axes in regions:
+        found.append(_STRIDED | descriptions_at + len(descriptions) if axes else address)
+        if axes:
+            descriptions += struct.pack(f"Qq{len(axes)}q", address, len(axes) // 2, *axes).ljust(STRIDED_BYTES, b"\0")
+    return found, descriptions
+
+
+class Parameters:
+    """Those of the kernel `run`, in memory that is reused from launch to launch."""
+
+    def __init__(
+        self,
+        tables: int,
+        table_bytes: int,
+        *,
+        states: int = 0,
+        abort: int = 0,
+        timeout: float = 0,
+        handles_at: int = 0,
+        only_round: int = 0,
+    ) -> None:
+        self._memory = ctypes.create_string_buffer(_LAUNCH.size + 8 * _MAX_ARRAYS)
+        nanoseconds = min(int(timeout * 1e9), 1 << 62)
+        _LAUNCH.pack_into(self._memory, 0, tables, states, handles_at, abort, nanoseconds, table_bytes, only_round)
+        self.arrays = (ctypes.c_uint64 * _MAX_ARRAYS).from_buffer(self._memory, _LAUNCH.size)
+        self._pointer = ctypes.c_void_p(ctypes.addressof(self._memory))
+        self.address = ctypes.addressof(self._pointer)
 
 
 class Kernels:
@@ -39,53 +70,30 @@ class Kernels:
     def __init__(self, device: int, arithmetic: Arithmetic, itemsize: int) -> None:
         cupy = api.cupy()
         cupy.cuda.runtime.setDevice(device)
-        self._itemsize = itemsize
-        self._launch_kernel = cupy.cuda.driver.launchKernel
-        multiprocessors = cupy.cuda.runtime.deviceGetAttribute(_MULTIPROCESSOR_COUNT, device)
-        self._most_blocks = _BLOCKS_PER_MULTIPROCESSOR * multiprocessors
+        # The driver call takes a bare stream handle, and skips RawKernel's inspection of each argument.
+        self._launch = cupy.cuda.driver.launchKernel
         module = cupy.RawModule(code=source(), options=options(arithmetic, itemsize))
         try:
-            self._reduce, self._move, self._describe = (
-                module.get_function(name).kernel for name in ("reduce", "move", "describe")
-            )
+            self._functions = [module.get_function(name).kernel for name in ("run", "write")]
         except (cupy.cuda.compiler.CompileException, cupy.cuda.nvrtc.NVRTCError) as error:
             raise DeviceError(
                 f"The kernels do not compile for {api.device_name(device)}: {error}\n"
                 "A P100 or V100 needs the cuda12 extra, as CUDA 13 has dropped them."
             ) from error
+        self._run, self._write = (function.ptr for function in self._functions)
 
-    def step(
-        self,
-        stream: int,
-        block: int,
-        arena: int,
-        span: range,
-        target: int,
-        sources: Sequence[int],
-        weights: Sequence[float] = (),
-        divisor: int = 1,
-    ) -> None:
-        """Reduces the sources into the target, or moves the only one there."""
-        padded = (*sources, *[0] * (_MAX_SOURCES - len(sources)), *weights, *[0] * (_MAX_SOURCES - len(weights)))
-        parameters = _STEP.pack(block, arena, span.start, len(span), target, len(sources), divisor, *padded)
-        blocks = min(-(-len(span) * self._itemsize // (16 * _THREADS)), self._most_blocks)
-        self._launch(self._reduce if len(sources) > 1 else self._move, blocks, _THREADS, stream, parameters)
+    def run(self, stream: int, channels: int, ranks: int, parameters: Parameters) -> None:
+        self._launch(self._run, channels, ranks, 1, THREADS, 1, 1, 0, stream, parameters.address, 0)
 
-    def describe(self, stream: int, block: int, regions: Sequence[Region], first: int) -> None:
-        """Points a rank's block at its input and output."""
-        words = b"".join(
-            struct.pack(f"Qqq{len(axes)}q", address, first, len(axes) // 2, *axes).ljust(_ARRAY_BYTES, b"\0")
-            for address, axes in regions
-        )
-        self._launch(self._describe, 1, 32, stream, struct.pack("Q", block), words)
-
-    def _launch(self, kernel: Any, blocks: int, threads: int, stream: int, *parameters: bytes) -> None:
-        # The driver call takes a bare stream handle, and skips RawKernel's inspection of each argument.
-        pointers = (ctypes.c_char_p * len(parameters))(*parameters)
-        self._launch_kernel(kernel.ptr, blocks, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(pointers), 0)
+    def write(self, stream: int, address: int, data: bytes) -> None:
+        """Puts whole words into device memory, in stream order, and may be captured."""
+        for start in range(0, len(data), _WORDS_BYTES):
+            part = data[start : start + _WORDS_BYTES]
+            words = ctypes.c_char_p(struct.pack(f"QQ{_WORDS_BYTES}s", address + start, len(part) // 8, part))
+            self._launch(self._write, 1, 1, 1, 64, 1, 1, 0, stream, ctypes.addressof(words), 0)
 
 
 @cache
 def load(device: int, arithmetic: Arithmetic, itemsize: int) -> Kernels:
-    """Kept for the life of the process, because graphs in flight refer to them."""
+    """Kept for the life of the process, because launches and graphs in flight refer to them."""
     return Kernels(device, arithmetic, itemsize)

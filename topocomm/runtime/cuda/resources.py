@@ -1,90 +1,108 @@
-"""What a CUDA engine owns: an arena and a block for each rank, streams, events and peer access."""
+"""What an engine holds from CUDA, so that all of it is given back together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
-from topocomm import settings
 from topocomm.errors import DeviceError
 from topocomm.runtime.cuda import api
-from topocomm.runtime.cuda.kernels import BLOCK_BYTES
-from topocomm.schedule.program import Lane
 from topocomm.text import format_size
-
-ARENA_BYTES = 128 << 20
 
 _OUT_OF_MEMORY, _PEER_ACCESS_ALREADY_ENABLED = 2, 704
 # Each means that this pair cannot have peer access: unsupported, not mappable, or a ninth peer.
 _PEER_ACCESS_REFUSED = (101, 205, 217, 711)
+_PORTABLE_AND_MAPPED = 1 | 2
+
+
+class PeerAccessRefusedError(DeviceError):
+    """The communicator plans again, without this pair."""
+
+    def __init__(self, devices: tuple[int, int], cause: Exception) -> None:
+        super().__init__(f"cuda:{devices[0]} cannot access cuda:{devices[1]} ({cause})")
+        self.devices = devices
 
 
 class Resources:
-    def __init__(self, devices: Sequence[int], may_access: Callable[[int, int], bool], arena_bytes: int) -> None:
-        self.devices = tuple(devices)
-        self.arena_bytes = arena_bytes
-        self.arenas: list[int] = []
+    """Every method may change the current device."""
+
+    def __init__(self) -> None:
         self._runtime = api.cupy().cuda.runtime
-        self._may_access = may_access
-        self._streams: dict[Lane | None, tuple[int, int]] = {}
-        self._events: list[tuple[int, int]] = []
+        self._held: list[tuple[int, Callable[[int], object], int]] = []
+        self._imported: list[tuple[int, int]] = []
         self._connected: set[tuple[int, int]] = set()
-        for device in devices:
-            self._runtime.setDevice(device)
-            try:
-                self.arenas.append(self._runtime.malloc(arena_bytes + BLOCK_BYTES))
-            except self._runtime.CUDARuntimeError as error:
-                self.release()
-                if error.status != _OUT_OF_MEMORY:
-                    raise
-                raise DeviceError(
-                    f"cuda:{device} has no room for a rank's {format_size(arena_bytes)} of scratch. "
-                    "Create the communicator before memory pools fill the GPU, or free their unused blocks."
-                ) from None
 
-    def block(self, rank: int) -> int:
-        return self.arenas[rank] + self.arena_bytes
+    def memory(self, device: int, nbytes: int, zeroed: int = 0) -> int:
+        """The first `zeroed` bytes are 0 when this returns."""
+        self._runtime.setDevice(device)
+        try:
+            address = self._hold(device, self._runtime.free, self._runtime.malloc(nbytes))
+        except self._runtime.CUDARuntimeError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            raise DeviceError(
+                f"cuda:{device} has no room for another {format_size(nbytes)}. "
+                "Create the communicator before memory pools fill the GPU, or free their unused blocks."
+            ) from None
+        if zeroed:
+            # On a stream of its own, so as not to wait for the caller's work.
+            stream = self._runtime.streamCreateWithFlags(self._runtime.streamNonBlocking)
+            self._runtime.memsetAsync(address, 0, zeroed, stream)
+            self._runtime.streamSynchronize(stream)
+            self._runtime.streamDestroy(stream)
+        return address
 
-    def stream(self, lane: Lane | None) -> int:
-        """A lane's stream, or for None the one that graphs are launched on."""
-        if lane not in self._streams:
-            device = self.devices[0 if lane is None else lane.rank]
-            self._runtime.setDevice(device)
-            self._streams[lane] = (device, self._runtime.streamCreateWithFlags(self._runtime.streamNonBlocking))
-        return self._streams[lane][1]
+    def pin(self, device: int, address: int, nbytes: int) -> int:
+        """Returns the address by which GPUs know this host memory."""
+        self._runtime.setDevice(device)
+        self._runtime.hostRegister(address, nbytes, _PORTABLE_AND_MAPPED)
+        self._hold(device, self._runtime.hostUnregister, address)
+        return int(self._runtime.pointerGetAttributes(address).devicePointer)
+
+    def stream(self, device: int) -> int:
+        self._runtime.setDevice(device)
+        stream = self._runtime.streamCreateWithFlags(self._runtime.streamNonBlocking)
+        return self._hold(device, self._runtime.streamDestroy, stream)
 
     def event(self, device: int) -> int:
         self._runtime.setDevice(device)
-        event: int = self._runtime.eventCreateWithFlags(self._runtime.eventDisableTiming)
-        self._events.append((device, event))
-        return event
+        event = self._runtime.eventCreateWithFlags(self._runtime.eventDisableTiming)
+        return self._hold(device, self._runtime.eventDestroy, event)
 
-    def connect(self, lane: Lane) -> None:
-        """Enables peer access for a planned pair only, since a GPU may have just eight peers.
+    def open(self, device: int, handle: bytes) -> int:
+        """Another process's memory. CUDA enables peer access to it."""
+        self._runtime.setDevice(device)
+        self._imported.append((device, self._runtime.ipcOpenMemHandle(handle)))
+        return self._imported[-1][1]
 
-        Without it the driver takes the copy through host memory, which is slower and just as right.
-        """
-        ends = (self.devices[lane.rank], self.devices[lane.peer])
-        if ends[0] == ends[1] or ends in self._connected or not self._may_access(*lane):
-            return
-        for device, peer in (ends, ends[::-1]):
-            self._connected.add((device, peer))
+    def connect(self, pairs: Iterable[tuple[int, int]]) -> None:
+        """Enables peer access, both ways, for planned pairs only, since a GPU may have just eight peers."""
+        for ends in (each for one, other in pairs if one != other for each in ((one, other), (other, one))):
+            if ends not in self._connected:
+                self._runtime.setDevice(ends[0])
+                try:
+                    self._runtime.deviceEnablePeerAccess(ends[1])
+                except self._runtime.CUDARuntimeError as error:
+                    if error.status in _PEER_ACCESS_REFUSED:
+                        raise PeerAccessRefusedError(ends, error) from None
+                    if error.status != _PEER_ACCESS_ALREADY_ENABLED:
+                        raise
+                self._connected.add(ends)
+
+    def close_imports(self) -> None:
+        while self._imported:
+            device, address = self._imported.pop()
             self._runtime.setDevice(device)
-            try:
-                self._runtime.deviceEnablePeerAccess(peer)
-            except self._runtime.CUDARuntimeError as error:
-                if error.status in _PEER_ACCESS_REFUSED:
-                    message = "cuda:%d cannot access cuda:%d (%s), so their copies go through host memory"
-                    settings.logger().warning(message, device, peer, error)
-                    return
-                if error.status != _PEER_ACCESS_ALREADY_ENABLED:
-                    raise
+            # It fails if the exporter has died, and then there is nothing left to close.
+            with suppress(*api.failures()):
+                self._runtime.ipcCloseMemHandle(address)
 
     def release(self) -> None:
         """Peer access stays on: the rest of the process may have come to rely on it."""
-        for destroy, owned in (
-            (self._runtime.eventDestroy, self._events),
-            (self._runtime.streamDestroy, self._streams.values()),
-            (self._runtime.free, zip(self.devices, self.arenas, strict=False)),
-        ):
-            for device, handle in owned:
-                self._runtime.setDevice(device)
-                destroy(handle)
-        self.arenas, self._streams, self._events = [], {}, []
+        self.close_imports()
+        while self._held:
+            device, destroy, handle = self._held.pop()
+            self._runtime.setDevice(device)
+            destroy(handle)
+
+    def _hold(self, device: int, destroy: Callable[[int], object], handle: int) -> int:
+        self._held.append((device, destroy, handle))
+        return handle

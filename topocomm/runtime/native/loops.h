@@ -4,17 +4,21 @@
 
 #include <stddef.h>
 
-enum { MAX_SOURCES = 64 };
+/* A step writes to every rank at most, and to a few hosts. */
+enum { MAX_SOURCES = 64, MAX_TARGETS = 2 * MAX_SOURCES };
 
 typedef struct {
-    char *target; /* May be one of the sources. */
+    char *const *targets; /* May be among the sources. */
     const char *const *sources;
     const float *weights; /* Of each source, in a mean. */
-    int source_count;
+    int source_count, target_count;
     int divisor; /* Of a finished sum; 1 for none. */
 } Reduction;
 
 typedef void (*Loop)(const Reduction *reduction, size_t bytes);
+
+/* With one source, a copy. */
+void combine(Loop loop, const Reduction *reduction, size_t bytes);
 
 typedef struct {
     const char *name;

@@ -25,9 +25,14 @@ enum { UNROLL = 4 };
                 sums[v] = NEXT;                                                                 \
             }                                                                                   \
         }                                                                                       \
+        Stored results[UNROLL];                                                                 \
         _Pragma("GCC unroll 4") for (int v = 0; v < vectors; v++) {                             \
             Accumulator a = sums[v];                                                            \
-            ((Stored *)(r->target + at))[v] = FINISH;                                           \
+            results[v] = FINISH;                                                                \
+        }                                                                                       \
+        for (int target = 0; target < r->target_count; target++) {                              \
+            Stored *to = (Stored *)(r->targets[target] + at);                                   \
+            _Pragma("GCC unroll 4") for (int v = 0; v < vectors; v++) to[v] = results[v];       \
         }                                                                                       \
     }                                                                                           \
     static TARGET void name(const Reduction *reduction, size_t bytes) {                         \
@@ -49,9 +54,11 @@ static void run_padded(Loop loop, const Reduction *reduction, size_t at, size_t 
     }
     Reduction tail = *reduction;
     tail.sources = sources;
-    tail.target = padded[0];
+    tail.targets = (char *[]){padded[0]};
+    tail.target_count = 1;
     loop(&tail, padded_bytes);
-    memcpy(reduction->target + at, padded[0], bytes);
+    for (int target = 0; target < reduction->target_count; target++)
+        memcpy(reduction->targets[target] + at, padded[0], bytes);
 }
 
 /* A NaN on either side wins, as in NumPy. */

@@ -1,6 +1,11 @@
 /* The Python face of the native code. _native.pyi describes each function. */
 #include "intake.h"
-#include "tiles.h"
+
+#include <linux/mempolicy.h>
+#include <sys/syscall.h>
+
+#include "server.h"
+#include "team.h"
 
 static const NamedLoop *loops_for(const char *instruction_set) {
 #if defined(__x86_64__)
@@ -22,49 +27,55 @@ static PyObject *find_loop(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return PyErr_Format(PyExc_KeyError, "no loop %s for %s", name, instruction_set);
 }
 
-/* From (address, (extent, stride, extent, stride, ...)). */
-static int read_array(PyObject *region, Array *array) {
-    PyObject *address, *axes;
-    if (!PyArg_ParseTuple(region, "OO!", &address, &PyTuple_Type, &axes)) return -1;
-    if (PyTuple_GET_SIZE(axes) > 2 * MAX_AXES) {
-        PyErr_SetString(PyExc_ValueError, "too many axes");
-        return -1;
-    }
-    array->address = PyLong_AsVoidPtr(address);
-    array->axes = PyTuple_GET_SIZE(axes) / 2;
-    for (int axis = 0; axis < array->axes; axis++) {
-        array->axis[axis].extent = PyLong_AsLongLong(PyTuple_GET_ITEM(axes, 2 * axis));
-        array->axis[axis].stride = PyLong_AsLongLong(PyTuple_GET_ITEM(axes, 2 * axis + 1));
-    }
-    return PyErr_Occurred() ? -1 : 0;
-}
-
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    Tables tables;
-    PyObject *loop, *regions;
-    Py_ssize_t chunk_bytes, unused;
-    long long itemsize;
-    unsigned long long scratch;
+    Tiles tiles;
+    PyObject *regions;
+    char *scratch;
     int threads;
-    if (!PyArg_ParseTuple(arguments, "(y#y#y#y#y#OL)O!Ki", &tables.chunks, &chunk_bytes, &tables.operands, &unused,
-                          &tables.steps, &unused, &tables.sources, &unused, &tables.weights, &unused, &loop, &itemsize,
-                          &PyList_Type, &regions, &scratch, &threads))
+    if (!PyArg_ParseTuple(arguments, "O&O!Ki", read_tiles, &tiles, &PyList_Type, &regions, &scratch, &threads))
         return NULL;
-    const NamedLoop *entry = PyCapsule_GetPointer(loop, "topocomm.loop");
-    if (!entry) return NULL;
-    tables.loop = entry->loop;
-    tables.itemsize = itemsize;
-    tables.chunk_count = chunk_bytes / sizeof(Chunk);
-
     Array arrays[2 * MAX_SOURCES];
     if (PyList_GET_SIZE(regions) > 2 * MAX_SOURCES) return PyErr_Format(PyExc_ValueError, "too many arrays");
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(regions); i++)
-        if (read_array(PyList_GET_ITEM(regions, i), &arrays[i]) < 0) return NULL;
+        if (!read_array(PyList_GET_ITEM(regions, i), &arrays[i])) return NULL;
 
     Py_BEGIN_ALLOW_THREADS
-    run_tiles(&tables, arrays, (char *)(uintptr_t)scratch, threads);
+    run_tiles(&tiles, arrays, scratch, threads);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
+}
+
+static PyObject *serve(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Lane lane;
+    Py_ssize_t unused;
+    unsigned long long call;
+    int thread, threads;
+    atomic_uint *abort;
+    if (!PyArg_ParseTuple(arguments, "(y#O&L)KiiK", &lane.table, &unused, read_loop, &lane.loop, &lane.itemsize, &call,
+                          &thread, &threads, &abort))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    call = serve_lane(&lane, call, thread, threads, abort);
+    Py_END_ALLOW_THREADS
+    return PyLong_FromUnsignedLongLong(call);
+}
+
+static PyObject *set_once(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    atomic_uint *word;
+    unsigned int value, before = 0;
+    if (!PyArg_ParseTuple(arguments, "KI", &word, &value)) return NULL;
+    return PyLong_FromUnsignedLong(atomic_compare_exchange_strong(word, &before, value) ? value : before);
+}
+
+static PyObject *prefer_numa_node(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    unsigned long long address, bytes;
+    unsigned long nodes[16] = {0};
+    const unsigned int word_bits = 8 * sizeof(long);
+    unsigned int node;
+    if (!PyArg_ParseTuple(arguments, "KKI", &address, &bytes, &node)) return NULL;
+    if (node >= 8 * sizeof(nodes)) Py_RETURN_FALSE;
+    nodes[node / word_bits] = 1UL << node % word_bits;
+    return PyBool_FromLong(syscall(SYS_mbind, address, bytes, MPOL_PREFERRED, nodes, 8 * sizeof(nodes), 0) == 0);
 }
 
 static PyMethodDef methods[] = {
@@ -73,6 +84,9 @@ static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"find_loop", find_loop, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
+    {"serve", serve, METH_VARARGS, NULL},
+    {"set_once", set_once, METH_VARARGS, NULL},
+    {"prefer_numa_node", prefer_numa_node, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -80,6 +94,10 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_nativ
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddIntMacro(module, SCRATCH_BYTES_PER_THREAD) < 0) Py_CLEAR(module);
+    if (module && (PyModule_AddIntMacro(module, SCRATCH_BYTES_PER_THREAD) || PyModule_AddIntMacro(module, NOTICE_BYTES) ||
+                   PyModule_AddIntMacro(module, TINY_BYTES) ||
+                   PyModule_AddIntConstant(module, "TINY_OFFSET", offsetof(Notice, tiny)) ||
+                   PyModule_AddType(module, &CallType) || PyModule_AddType(module, &TeamType)))
+        Py_CLEAR(module);
     return module;
 }

@@ -1,0 +1,102 @@
+"""Rings, and chains through all the GPUs, mixed so as to fill the links."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import pairwise, permutations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from topocomm.planning.demand import Demand, anchor
+from topocomm.planning.network import Network, Vector
+from topocomm.planning.shares import Column, Shares, scaled
+from topocomm.planning.tree import Tree
+
+_EXACT_UP_TO = 8
+_MOST_ROUNDS = 60
+_MOST_ROUNDS_ABOVE_THAT = 6
+_NO_EDGE = 1e12
+
+
+def rings(network: Network, demand: Demand) -> tuple[Tree, ...]:
+    """Each ring is a chain for every root, all running the same way round. Empty if the network has no ring."""
+
+    def column(order: Sequence[int]) -> Column:
+        following = dict(pairwise([*order, order[0]]))
+        trees = []
+        for segment in demand.segments:
+            roots = order if (top := anchor(segment)) is None else [top]
+            for root in roots:
+                up = {gpu: after for gpu, after in following.items() if gpu != root}
+                down = {after: gpu for gpu, after in following.items() if after != root}
+                trees.append(demand.tree(segment, root, up, down, part=1 / len(roots)))
+        return tuple(trees)
+
+    return _mixed(network, demand, column, closed=True)
+
+
+def chains(network: Network, demand: Demand) -> tuple[Tree, ...]:
+    """For all-reduce: up a path and back down it. Empty if the network has no such path."""
+
+    def column(order: Sequence[int]) -> Column:
+        return (demand.tree(demand.segments[0], order[-1], dict(pairwise(order))),)
+
+    return _mixed(network, demand, column, closed=False)
+
+
+def _mixed(
+    network: Network, demand: Demand, column: Callable[[Sequence[int]], Column], closed: bool
+) -> tuple[Tree, ...]:
+    gpus = network.gpus
+    if len(gpus) == 1:
+        return column(gpus)
+    shares = Shares(network, [None])
+    slowness = network.capacity.min() / network.capacity
+    prices, best = slowness, (0.0, shares.used())
+    for _ in range(_MOST_ROUNDS if len(gpus) <= _EXACT_UP_TO else _MOST_ROUNDS_ABOVE_THAT):
+        paid = network.costs(prices)
+        costs = np.array([[paid.get((one, other), _NO_EDGE) for other in gpus] for one in gpus])
+        order = [gpus[position] for position in _tour(costs if closed else costs + costs.T, closed)]
+        if not all(edge in paid for edge in pairwise(order + order[:closed])):
+            break
+        trees = column(order)
+        if shares.rate and network.load(trees) @ shares.prices >= shares.worth[None] * (1 - 1e-6):
+            break
+        shares.add(None, trees)
+        if shares.solve() > best[0] * (1 + 1e-6):
+            best = shares.rate, shares.used()
+        prices = shares.prices + 1e-8 * shares.prices.max() * slowness * (1 + 4 * shares.utilisation)
+    return scaled(best[1], demand.segment_share)
+
+
+def _tour(costs: NDArray[np.float64], closed: bool) -> list[int]:
+    """The cheapest order to visit everything in: exactly for a few GPUs, else by a greedy start and local moves."""
+
+    def cheapest(orders: NDArray[np.intp]) -> tuple[float, list[int]]:
+        totals: Vector = costs[orders[:, :-1], orders[:, 1:]].sum(axis=1) + closed * costs[orders[:, -1], orders[:, 0]]
+        return float(totals.min()), orders[totals.argmin()].tolist()
+
+    size = len(costs)
+    if size <= _EXACT_UP_TO:
+        return cheapest(_every_order(size, closed))[1]
+    cost, order = cheapest(np.array([_nearest_first(costs, start) for start in range(min(size, 16))]))
+    while True:
+        reversals = [order[:a] + order[a:b][::-1] + order[b:] for a in range(size) for b in range(a + 2, size + 1)]
+        new_cost, new_order = cheapest(np.array(reversals))
+        if new_cost >= cost or math.isclose(new_cost, cost, rel_tol=1e-12):
+            return order
+        cost, order = new_cost, new_order
+
+
+@cache
+def _every_order(size: int, closed: bool) -> NDArray[np.intp]:
+    """But for where a ring starts, and which way a chain runs."""
+    return np.array([each for each in permutations(range(size)) if (each[0] == 0 if closed else each[0] < each[-1])])
+
+
+def _nearest_first(costs: NDArray[np.float64], start: int) -> list[int]:
+    order, left = [start], [node for node in range(len(costs)) if node != start]
+    while left:
+        order.append(left.pop(int(costs[order[-1], left].argmin())))
+    return order

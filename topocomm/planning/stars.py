@@ -1,0 +1,66 @@
+"""Plans in which every GPU talks straight to a hub: direct exchanges and the parameter server.
+
+Each function returns nothing if the network lacks an edge that it needs.
+"""
+
+from collections.abc import Sequence
+
+from topocomm.collectives import Collective, Segment
+from topocomm.planning.demand import Demand, anchor
+from topocomm.planning.network import Network, rounded
+from topocomm.planning.shares import Shares, scaled
+from topocomm.planning.tree import Tree
+
+Trees = tuple[Tree, ...]
+
+
+def _star(demand: Demand, segment: Segment, hub: int, part: float = 1) -> Tree:
+    spokes = {gpu: hub for gpu in demand.gpus if gpu != hub}
+    if segment.source is None or segment.source == hub:
+        return demand.tree(segment, hub, spokes, part=part)
+    # There is nothing to combine, so the data starts where it is and the hub only passes it on.
+    del spokes[segment.source]
+    return demand.tree(segment, segment.source, {**spokes, hub: segment.source}, part=part)
+
+
+def _if_possible(network: Network, trees: Sequence[Tree]) -> Trees:
+    return tuple(trees) if all(edge in network.routes for tree in trees for edge in tree.transfers) else ()
+
+
+def one_shot(network: Network, demand: Demand) -> Trees:
+    """Data goes straight to those who need it. In an all-reduce, each GPU gets every term and combines them itself."""
+    if demand.collective is Collective.ALL_REDUCE:
+        trees = [_star(demand, Segment(None, gpu), gpu) for gpu in demand.gpus]
+    else:
+        trees = [_star(demand, segment, anchor(segment) or 0) for segment in demand.segments]
+    return _if_possible(network, trees)
+
+
+def two_shot(network: Network, demand: Demand) -> Trees:
+    """Each GPU is the hub for one slice. A collective of several segments is sliced already."""
+    if len(demand.segments) > 1:
+        return ()
+    (segment,) = demand.segments
+    # A root has the whole message to send or receive, which is enough.
+    hubs = [gpu for gpu in demand.gpus if gpu != anchor(segment)] or demand.gpus
+    return _if_possible(network, [_star(demand, segment, hub, 1 / len(hubs)) for hub in hubs])
+
+
+def on_one_gpu(network: Network, demand: Demand) -> Trees:
+    hubs = demand.gpus[:16] if demand.root is None else [demand.root]
+    choices = (_if_possible(network, [_star(demand, each, hub) for each in demand.segments]) for hub in hubs)
+    return max(filter(None, choices), key=lambda trees: rounded(network.bandwidth(trees)), default=())
+
+
+def in_host_memory(network: Network, demand: Demand) -> Trees:
+    """Sharded over the NUMA nodes, in the proportions that load the links least."""
+    if not network.hosts or (demand.collective.reduces and not network.hosts_reduce):
+        return ()
+    shares, columns = Shares(network, demand.segments), []
+    for segment in demand.segments:
+        for host in network.hosts:
+            columns.append((_star(demand, segment, host),))
+            shares.add(segment, columns[-1])
+    even = scaled([(column, 1) for column in columns], demand.segment_share)
+    shares.solve()
+    return max(even, scaled(shares.used(), demand.segment_share), key=lambda trees: rounded(network.bandwidth(trees)))

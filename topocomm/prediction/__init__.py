@@ -1,0 +1,1 @@
+"""Internal: modelled times, and the choices that rest on them. Nothing here measures anything."""

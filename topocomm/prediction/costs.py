@@ -1,0 +1,53 @@
+"""What real links and engines cost beyond nominal rates. docs/model.md gives each figure's source."""
+
+from dataclasses import dataclass
+
+from topocomm.schedule.transport import Transport
+from topocomm.topology.graph import Route
+from topocomm.topology.hardware import GPU_MODELS
+from topocomm.topology.layout import Link, Medium
+from topocomm.topology.machine import Topology, layout_of
+
+# The part of a link's nominal rate that kernels reach in a collective, fitted to published sweeps of NCCL's rings.
+# NVLink's is by the major compute capability; the generations that have no sweep take the last figure.
+_NVLINK_EFFICIENCY = {7: 0.89, 8: 0.76, 9: 0.82}
+_OTHER_NVLINK_EFFICIENCY = 0.8
+_PCIE_EFFICIENCY, _PCIE_TO_HOST_EFFICIENCY = 0.7, 0.5
+
+# NCCL's tuning model charges this for a fence and a flag from one GPU to the next, which is our hand-over too.
+NVLINK_HOP_SECONDS, PCIE_HOP_SECONDS = 3.4e-6, 5.7e-6
+# And this for launching its lightest kernel.
+LAUNCH_SECONDS = 6.6e-6
+# Assumed: what each node adds to the launch of a graph.
+_GRAPH_NODE_SECONDS = 0.5e-6
+
+
+def generation(topology: Topology) -> int:
+    """The oldest GPU's major compute capability, or 0."""
+    return min((GPU_MODELS[gpu.model or "generic"].compute_capability or 0) // 10 for gpu in layout_of(topology).gpus)
+
+
+def is_nvlink(route: Route) -> bool:
+    return all(link.medium is Medium.NVLINK for link in route)
+
+
+@dataclass(frozen=True)
+class GpuCosts:
+    nvlink_efficiency: float
+    issue_seconds: float = 0
+    launch_seconds: float = LAUNCH_SECONDS
+
+    @classmethod
+    def of(cls, topology: Topology, transport: Transport = Transport.PUSH) -> "GpuCosts":
+        efficiency = _NVLINK_EFFICIENCY.get(generation(topology), _OTHER_NVLINK_EFFICIENCY)
+        return cls(efficiency, _GRAPH_NODE_SECONDS if transport is Transport.COPY else 0)
+
+    def hop_seconds(self, route: Route) -> float:
+        return NVLINK_HOP_SECONDS if is_nvlink(route) else PCIE_HOP_SECONDS
+
+    def efficiency(self, link: Link, route: Route) -> float:
+        if link.medium in (Medium.NVLINK, Medium.C2C):
+            return self.nvlink_efficiency
+        if link.medium is not Medium.PCIE:
+            return 1
+        return _PCIE_TO_HOST_EFFICIENCY if any(each.medium is Medium.MEMORY for each in route) else _PCIE_EFFICIENCY

@@ -1,0 +1,85 @@
+"""Takes in arrays on GPUs, and finds the caller's stream for each rank."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from topocomm.errors import ArgumentError, ArgumentTypeError, DeviceError
+from topocomm.runtime import arrays
+from topocomm.runtime.arithmetic import DType
+from topocomm.runtime.arrays import View
+from topocomm.runtime.cuda import api
+from topocomm.text import counted
+
+_LEGACY_STREAMS = (0, 1)
+
+
+class CudaIntake:
+    def __init__(self, devices: Sequence[int]) -> None:
+        self.devices: Sequence[int | None] = tuple(devices)
+        self._ordinals, self._cupy = tuple(devices), api.cupy()
+
+    def streams(self, arrays: Sequence[object], chosen: object) -> list[int]:
+        """`chosen` is None for the current streams, one stream for each rank, or one for ranks that share a device."""
+        devices = self._ordinals
+        if chosen is None:
+            return list(map(self._current, arrays, devices))
+        if not isinstance(chosen, list | tuple):
+            if len(set(devices)) > 1:
+                raise ArgumentError("A stream belongs to one GPU. Pass stream= a list, with one for each rank.")
+            chosen = [chosen] * len(devices)
+        if len(chosen) != len(devices):
+            raise ArgumentError(f"stream= has {counted(len(chosen), 'stream')} for {counted(len(devices), 'rank')}.")
+        return [
+            self._current(array, device) if stream is None else _handle(stream, device)
+            for array, stream, device in zip(arrays, chosen, devices, strict=True)
+        ]
+
+    def are_captured(self, streams: Sequence[int]) -> bool:
+        """Whether the call is going into a CUDA graph."""
+        if not any(streams):
+            return False
+        with api.guarded("looking at the streams"):
+            is_capturing = self._cupy.cuda.runtime.streamIsCapturing
+            answers = {stream not in _LEGACY_STREAMS and is_capturing(stream) for stream in streams}
+        if len(answers) > 1:
+            raise ArgumentError("Only some ranks' streams are being captured. Capture the call on all of them.")
+        return bool(answers.pop())
+
+    def view(self, array: object, rank: int, stream: int) -> View:
+        if isinstance(array, self._cupy.ndarray):
+            return arrays.from_cupy(array)
+        # PyTorch exports only tensors of the current device.
+        with api.guarded("reading an array"):
+            self._cupy.cuda.runtime.setDevice(self._ordinals[rank])
+            return arrays.from_foreign(array, stream)
+
+    def allocate(self, like: Any, shape: tuple[int, ...], dtype: DType, rank: int) -> object:
+        if arrays.is_tensor(like):
+            return like.new_empty(shape, device=f"cuda:{self._ordinals[rank]}")
+        with api.guarded("allocating a result"), self._cupy.cuda.Device(self._ordinals[rank]):
+            try:
+                return self._cupy.empty(shape, dtype)
+            except self._cupy.cuda.memory.OutOfMemoryError as error:
+                raise DeviceError(f"cuda:{self._ordinals[rank]} has no room for the result: {error}") from None
+
+    def _current(self, array: Any, device: int) -> int:
+        """PyTorch and CuPy each have their own idea of the current stream."""
+        if type(array) is not self._cupy.ndarray and arrays.is_tensor(array) and array.is_cuda:
+            return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+        stream: int = self._cupy.cuda.get_current_stream(device).ptr
+        return stream
+
+
+def _handle(stream: Any, device: int) -> int:
+    owner = getattr(stream, "device_id", getattr(stream, "device_index", -1))
+    if owner not in (-1, device):
+        raise ArgumentError(f"A rank is on cuda:{device}, but its stream belongs to cuda:{owner}.")
+    if isinstance(stream, int) and not isinstance(stream, bool):
+        return stream
+    for attribute in ("ptr", "cuda_stream"):
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    raise ArgumentTypeError(f"The stream is {stream!r}. Pass a CuPy or PyTorch stream, or its handle.")

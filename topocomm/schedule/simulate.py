@@ -1,0 +1,137 @@
+"""The modelled time of a program, under shared links, latency and the cost of issuing work.
+
+The lanes move in step. A round lasts as long as its busiest link needs for all the pieces that cross it, plus the
+slowest hand-over in that round, plus the cost of issuing it. Nothing overlaps the end of one round with the next.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from topocomm.schedule.placement import Placement
+from topocomm.schedule.program import Program, Step
+from topocomm.topology.graph import Route
+from topocomm.topology.layout import Link
+from topocomm.topology.machine import graph_of
+
+# Each is about 1.4 times the last, and times near the best differ far less than that.
+_PIECES = sorted({round(2 ** (half / 2)) for half in range(29)})
+
+
+class Costs(Protocol):
+    @property
+    def launch_seconds(self) -> float:
+        """For each call."""
+
+    @property
+    def issue_seconds(self) -> float:
+        """For each lane that has work in a round."""
+
+    def hop_seconds(self, route: Route) -> float:
+        """From the end of a transfer until its reader can start."""
+
+    def efficiency(self, link: Link, route: Route) -> float:
+        """The part of a link's nominal rate that a transfer on this route reaches."""
+
+
+@dataclass(frozen=True)
+class NoCosts:
+    """Links at their nominal rates, and everything else free."""
+
+    launch_seconds: float = 0
+    issue_seconds: float = 0
+
+    def hop_seconds(self, route: Route) -> float:
+        return 0
+
+    def efficiency(self, link: Link, route: Route) -> float:
+        return 1
+
+
+class Round(NamedTuple):
+    start: float
+    stages: range
+    # How long each link is busy, from the start.
+    busy: dict[Link, float]
+    seconds: float
+
+
+class Simulation:
+    def __init__(self, program: Program, placement: Placement, costs: Costs) -> None:
+        self._costs, self._stages = costs, program.stages
+        graph, parts = graph_of(placement.topology), program.collective.parts(program.ranks)
+        self._position: dict[Link, int] = {}
+
+        @cache
+        def crossing(source: int, target: int) -> tuple[list[tuple[int, float]], float]:
+            route = () if source == target else graph.route(source, target)
+            seconds_per_byte = [1 / link.bytes_per_second / costs.efficiency(link, route) for link in route]
+            links = [self._position.setdefault(link, len(self._position)) for link in route]
+            return list(zip(links, seconds_per_byte, strict=True)), costs.hop_seconds(route) if route else 0
+
+        shares: dict[tuple[int, int, int], float] = {}
+        for step in program.steps:
+            for source, target in _transfers(step):
+                key = (step.stage, placement.node(source), placement.node(target))
+                shares[key] = shares.get(key, 0) + program.chunks[step.chunk].share / parts
+        crossings = [(stage, share, *crossing(source, target)) for (stage, source, target), share in shares.items()]
+        # Row s sums the stages before s: the seconds for which a byte of message keeps each link busy.
+        self._busy = np.zeros((self._stages + 1, len(self._position)))
+        self._hop = [0.0] * self._stages
+        for stage, share, links, hop in crossings:
+            for link, seconds_per_byte in links:
+                self._busy[stage + 1, link] += share * seconds_per_byte
+            self._hop[stage] = max(self._hop[stage], hop)
+        self._busy = self._busy.cumsum(axis=0)
+        self._lanes = [{step.lane for step in program.steps if step.stage == s} for s in range(self._stages)]
+        self._round_costs = cache(self._round_cost)
+        self._totals = cache(self._total)
+
+    def seconds(self, nbytes: float, pieces: int) -> float:
+        per_byte, fixed = self._totals(pieces)
+        return self._costs.launch_seconds + fixed + per_byte * nbytes
+
+    def fastest(self, nbytes: float, least_pieces: int = 1) -> tuple[float, int]:
+        """The seconds, and the number of pieces that achieves them."""
+        choices = [least_pieces, *(pieces for pieces in _PIECES if pieces > least_pieces)]
+        return min((self.seconds(nbytes, pieces), pieces) for pieces in choices)
+
+    def rounds(self, nbytes: float, pieces: int) -> Iterator[Round]:
+        now = self._costs.launch_seconds
+        for number in range(pieces + self._stages - 1):
+            stages = self._active(number, pieces)
+            busy = (self._link_seconds(stages) * nbytes / pieces).tolist()
+            seconds = max(busy, default=0) + self._round_costs(stages)[1]
+            yield Round(now, stages, {link: busy[at] for link, at in self._position.items() if busy[at]}, seconds)
+            now += seconds
+
+    def _active(self, number: int, pieces: int) -> range:
+        return range(max(0, number - pieces + 1), min(number + 1, self._stages))
+
+    def _link_seconds(self, stages: range) -> NDArray[np.float64]:
+        seconds: NDArray[np.float64] = self._busy[stages.stop] - self._busy[stages.start]
+        return seconds
+
+    def _round_cost(self, stages: range) -> tuple[float, float]:
+        lanes = set().union(*self._lanes[stages.start : stages.stop])
+        fixed = max(self._hop[stages.start : stages.stop]) + self._costs.issue_seconds * len(lanes)
+        return float(self._link_seconds(stages).max(initial=0)), fixed
+
+    def _total(self, pieces: int) -> tuple[float, float]:
+        """Seconds for each byte, and seconds besides. Once the pipeline is full, all rounds are alike."""
+        simulated = min(pieces, self._stages)
+        costs = [self._round_costs(self._active(number, simulated)) for number in range(simulated + self._stages - 1)]
+        per_byte, fixed = self._round_costs(range(self._stages))
+        more = pieces - simulated
+        return (sum(each for each, _ in costs) + more * per_byte) / pieces, sum(f for _, f in costs) + more * fixed
+
+
+def _transfers(step: Step) -> Iterator[tuple[int, int]]:
+    """Between owners."""
+    worker = step.lane.owner
+    yield from ((slot.owner, worker) for slot in step.sources if slot.owner != worker)
+    yield from ((worker, slot.owner) for slot in step.targets if slot.owner != worker)
