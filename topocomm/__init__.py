@@ -18,6 +18,7 @@ from topocomm.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from topocomm.communicator.local import Communicator
+    from topocomm.communicator.ranked import ProcessCommunicator, init
     from topocomm.communicator.work import Work
     from topocomm.planning.plan import Plan
     from topocomm.prediction.chooser import plan
@@ -30,11 +31,13 @@ __all__ = [
     "MismatchError",
     "PeerLostError",
     "Plan",
+    "ProcessCommunicator",
     "TopocommError",
     "Topology",
     "TopologyError",
     "Work",
     "__version__",
+    "init",
     "plan",
 ]
 
@@ -42,8 +45,10 @@ __all__ = [
 _HOMES = {
     "Communicator": "communicator.local",
     "Plan": "planning.plan",
+    "ProcessCommunicator": "communicator.ranked",
     "Topology": "topology.machine",
     "Work": "communicator.work",
+    "init": "communicator.ranked",
     "plan": "prediction.chooser",
 }
 

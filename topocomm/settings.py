@@ -13,35 +13,35 @@ _FALSE = ("0", "false", "no", "off")
 _LOG_LEVELS = {"warning": logging.WARNING, "info": logging.INFO, "debug": logging.DEBUG}
 
 
-def _variable(name: str) -> str | None:
+def variable(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
 
 
 def algorithm() -> str:
-    return _variable("TOPOCOMM_ALGORITHM") or "auto"
+    return variable("TOPOCOMM_ALGORITHM") or "auto"
 
 
 def engine() -> str:
-    return _variable("TOPOCOMM_ENGINE") or "auto"
+    return variable("TOPOCOMM_ENGINE") or "auto"
 
 
 def trace_folder() -> str | None:
-    return _variable("TOPOCOMM_TRACE")
+    return variable("TOPOCOMM_TRACE")
 
 
 def topology() -> str | None:
-    return _variable("TOPOCOMM_TOPOLOGY")
+    return variable("TOPOCOMM_TOPOLOGY")
 
 
 def deterministic() -> bool:
-    value = _variable("TOPOCOMM_DETERMINISTIC") or "0"
+    value = variable("TOPOCOMM_DETERMINISTIC") or "0"
     if value.lower() not in _TRUE + _FALSE:
         raise ArgumentError(f"TOPOCOMM_DETERMINISTIC is {value!r}. Set it to 1 or 0.")
     return value.lower() in _TRUE
 
 
 def timeout() -> float:
-    value = _variable("TOPOCOMM_TIMEOUT")
+    value = variable("TOPOCOMM_TIMEOUT")
     try:
         seconds = DEFAULT_TIMEOUT_SECONDS if value is None else float(value)
     except ValueError:
@@ -53,7 +53,7 @@ def timeout() -> float:
 
 def peer_access_disabled() -> bool:
     """NCCL's switch, which it reads as an integer."""
-    value = _variable("NCCL_P2P_DISABLE") or "0"
+    value = variable("NCCL_P2P_DISABLE") or "0"
     return value.isdecimal() and int(value) != 0
 
 
@@ -65,7 +65,7 @@ def hides_gpus() -> bool:
 def logger() -> logging.Logger:
     """The package's logger. TOPOCOMM_LOG sends it to standard error; otherwise the application's set-up rules."""
     log = logging.getLogger("topocomm")
-    if (value := _variable("TOPOCOMM_LOG")) is None:
+    if (value := variable("TOPOCOMM_LOG")) is None:
         return log
     if value.lower() not in _LOG_LEVELS:
         raise ArgumentError(f"TOPOCOMM_LOG is {value!r}. Set it to warning, info or debug.")

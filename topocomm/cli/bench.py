@@ -25,7 +25,7 @@ def bench(
     device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Default: the GPUs, if there are any.")] = None,
     algorithm: Annotated[str | None, typer.Option(metavar="A,B", help="One or several. Default: auto.")] = None,
     collective: options.CollectiveFlag = "all_reduce",
-    deterministic: Annotated[bool, typer.Option("--deterministic", help="Add the ranks left to right.")] = False,
+    deterministic: options.DeterministicFlag = False,
     as_json: options.JsonFlag = False,
 ) -> None:
     """Time a collective and check its results, with the flags and columns of nccl-tests."""

@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from topocomm import settings
+from topocomm.collectives import Collective
 from topocomm.errors import ArgumentError
-from topocomm.text import check_choice
+from topocomm.text import check_choice, listing
 
 if TYPE_CHECKING:
     from topocomm.topology.machine import Topology
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 OutputFlag = Annotated[str | None, typer.Option("-o", "--output", metavar="FILE", help="Write to a file.")]
-CollectiveFlag = Annotated[str, typer.Option("--collective", metavar="NAME", help="all_reduce, reduce or broadcast.")]
+CollectiveFlag = Annotated[str, typer.Option("--collective", metavar="NAME", help=f"{listing(Collective, 'or')}.")]
+LinksFlag = Annotated[str, typer.Option("--links", metavar="all|nvlink", help="The links that plans may use.")]
+DeterministicFlag = Annotated[bool, typer.Option("--deterministic", help="Add the ranks left to right.")]
 FORMAT_HELP = "Default: by the suffix of -o, else table."
 
 
@@ -52,7 +55,8 @@ class MachineFlags:
 def with_machine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer the fields of `MachineFlags` in place of a command's first parameter."""
     shared = list(inspect.signature(MachineFlags).parameters.values())
-    parameters = [*shared, *list(inspect.signature(command).parameters.values())[1:]]
+    own = list(inspect.signature(command).parameters.values())[1:]
+    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*shared, *own)]
 
     def run(**given: Any) -> None:
         command(MachineFlags(**{each.name: given.pop(each.name) for each in shared}), **given)

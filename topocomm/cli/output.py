@@ -5,7 +5,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 _SIMPLE_LIST = re.compile(r"\[\n\s+((?:[^\[\]{}\n]+\n\s+)*?[^\[\]{}\n]+)\n\s*\]")
+_FIGURE = re.compile(r"[\d.]+(?:x +\d+%|[x%]| [um]s)?")
 _UNWRAPPED_WIDTH = 2000
 _PLAIN_LINES = str.maketrans("├└│─", "|`|-")
 
@@ -23,6 +24,21 @@ def as_json(document: dict[str, Any]) -> str:
     """Indented, but with each list of plain values on one line, so that a matrix looks like one."""
     text = json.dumps(document, indent=2, allow_nan=False)
     return _SIMPLE_LIST.sub(lambda match: "[" + re.sub(r"\n\s+", " ", match[1]) + "]", text) + "\n"
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> "RenderableType":
+    """Columns of figures are set flush right."""
+    from rich.table import Table
+    from rich.text import Text
+
+    cells = list(rows)
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for index, heading in enumerate(headings):
+        is_figure = all(_FIGURE.fullmatch(row[index]) for row in cells)
+        grid.add_column(heading, justify="right" if is_figure else "left")
+    for row in cells:
+        grid.add_row(*map(Text, row))
+    return grid
 
 
 def show(parts: "Iterable[RenderableType]", path: str | None = None) -> None:

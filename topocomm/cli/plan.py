@@ -1,64 +1,72 @@
 """`topocomm plan`."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from topocomm.cli import options, output
-from topocomm.text import counted, format_size, parse_size, printable, ranges
+from topocomm.errors import ArgumentError, TopologyError
+from topocomm.text import parse_size
 
 if TYPE_CHECKING:
     from topocomm.planning.plan import Plan
+    from topocomm.prediction.chooser import Chooser
+
+_COMPARED = ("kl", "backtrack", "packing", "ring", "direct", "ps", "nccl")
+_SLOW_ABOVE_16_GPUS = ("kl", "backtrack", "ring")
+# What times and traces are for, if no size is given.
+_LARGE_BYTES = 256 << 20
 
 
 @options.with_machine_flags
 def plan(
     flags: options.MachineFlags,
-    algorithm: Annotated[str, typer.Option(metavar="NAME", help="kl, backtrack, or tree for the better.")] = "tree",
+    algorithm: Annotated[str, typer.Option(metavar="NAME", help=f"tree, auto, {', '.join(_COMPARED)}.")] = "tree",
     size: Annotated[str | None, typer.Option(metavar="BYTES", help="Such as 64K. Default: a large message.")] = None,
-    links: Annotated[str, typer.Option(metavar="all|nvlink", help="The links that trees may use.")] = "all",
+    links: options.LinksFlag = "all",
     collective: options.CollectiveFlag = "all_reduce",
-    root: Annotated[int, typer.Option(metavar="RANK", help="For reduce and broadcast.")] = 0,
-    form: Annotated[str, typer.Option("--format", metavar="table|json")] = "table",
+    root: Annotated[int, typer.Option(metavar="RANK", help="For reduce, broadcast, gather and scatter.")] = 0,
+    deterministic: options.DeterministicFlag = False,
+    form: Annotated[str | None, typer.Option("--format", metavar="table|json|svg", help=options.FORMAT_HELP)] = None,
     as_json: options.JsonFlag = False,
     path: options.OutputFlag = None,
+    trace: Annotated[str | None, typer.Option(metavar="FILE", help="Write a Chrome trace of the simulated run.")] = None,
 ) -> None:
-    """Show the trees that a collective runs on, and their modelled speed."""
-    from topocomm.planning import planner
+    """Show the plan for a collective, what limits it, and every algorithm's modelled time."""
+    from topocomm.cli.drawing import plan_svg, plan_terminal, plan_trace
+    from topocomm.planning.planner import Planner
+    from topocomm.prediction.chooser import Chooser, checked_request
 
-    form = options.output_format(form, as_json, path, ("table", "json"))
+    form = options.output_format(form, as_json, path, ("table", "json", "svg"))
     nbytes = None if size is None else parse_size(size)
+    if trace is not None and algorithm == "nccl":
+        raise ArgumentError("NCCL is estimated, not simulated, so it has no trace. Choose another algorithm.")
+    for each in filter(None, (path, trace)):
+        output.check_writable(each)
     machine = flags.load()
-    found = planner.plan(machine, algorithm, links, nbytes, collective=collective, root=root)
-    if as_json or form == "json":
-        output.write(output.as_json(found.to_dict()), path)
+    demand = checked_request(machine, algorithm, nbytes, collective, root, deterministic)
+    chooser = Chooser(Planner(machine, links))
+    found = chooser.plan(algorithm, demand, nbytes)
+    if trace is not None:
+        timed = chooser.fastest([found], _LARGE_BYTES) if nbytes is None else found
+        output.write(plan_trace.trace(timed, chooser.simulate(timed)), trace)
+    if form == "svg":
+        output.write(plan_svg.draw(found), path)
+    elif form == "json":
+        rivals = [rival.summary() for rival in _rivals(chooser, found, nbytes)]
+        output.write(output.as_json({**found.to_dict(), "algorithms": rivals}), path)
     else:
-        output.show(_lines(found), path)
+        output.show(plan_terminal.report(found, _rivals(chooser, found, _LARGE_BYTES if nbytes is None else nbytes)), path)
 
 
-def _lines(plan: "Plan") -> Iterator[str]:
-    from topocomm.topology.machine import graph_of, layout_of
-
-    document, graph = plan.to_dict(), graph_of(plan.topology)
-    message = "large messages" if plan.nbytes is None else format_size(plan.nbytes)
-    yield f"{plan.collective} of {message} on GPUs {ranges(plan.topology.gpus)} of {printable(plan.topology.name)}"
-    yield f"Algorithm: {plan.algorithm}, {counted(len(plan.trees), 'tree')}"
-    if document["algbw_gb_per_s"] is not None:
-        figures = f"{document['algbw_gb_per_s']:.1f} GB/s, of {document['bound_gb_per_s']:.1f} for the best trees"
-        yield f"Modelled at nominal link rates: {figures}"
-    if document["predicted_us"] is not None:
-        yield f"Modelled time: {document['predicted_us']:.1f} us"
-
-    def branches(children: dict[int, list[int]], gpu: int, indent: str) -> Iterator[str]:
-        for child in children.get(gpu, ()):
-            last = child == children[gpu][-1]
-            yield f"{indent}{'`-' if last else '|-'} GPU{child} ({graph.label(gpu, child)})"
-            yield from branches(children, child, indent + ("   " if last else "|  "))
-
-    for tree in plan.trees:
-        yield f"\nGPU{tree.root}: {tree.share:.1%} of the message, depth {tree.depth}"
-        yield from branches(tree.senders or tree.receivers, tree.root, "")
-    if assumptions := layout_of(plan.topology).assumptions:
-        yield "\nAssumed about the machine:"
-        yield from (f"  {printable(text)}" for text in assumptions.values())
+def _rivals(chooser: "Chooser", found: "Plan", nbytes: int | None) -> "list[Plan]":
+    left_out = {"nccl"} if found.demand.unreduced else set()
+    if len(found.demand.gpus) > 16:
+        left_out |= set(_SLOW_ABOVE_16_GPUS) - {found.algorithm}
+    rivals = []
+    for algorithm in (name for name in _COMPARED if name not in left_out):
+        try:
+            rivals.append(chooser.plan(algorithm, found.demand, nbytes))
+        except TopologyError:
+            continue  # NVLink alone does not allow it.
+    return rivals

@@ -48,7 +48,7 @@ class Programs:
         # A graph cannot tell the CPU to take part.
         chooser = self._choosers(transport is Transport.COPY, not captured and transport is not Transport.COPY)
         if seating.is_one_memory and self._algorithm == "auto":
-            plans = chooser.planner.plans("direct", demand, for_size=True)
+            plans = chooser.planner.plans("direct", demand)
             plan = plans[0 if _pays_to_slice(message, len(gpus), transport) else -1]
         else:
             plan = chooser.plan(self._algorithm, demand, message.nbytes)

@@ -113,10 +113,15 @@ class _Searcher:
     def bound(self, branch: _Branch) -> float:
         """No completion weighs more than the best one that ignores depth and takes each edge's better direction."""
         total, offers = self.weigh(branch.parents), {gpu: offer[0] for gpu, offer in self._offers(branch).items()}
+        # Nor more than each GPU's best way in, which is far less where the two directions differ.
+        ways_in = total + sum(
+            max([offer, *(self.weights.get((above, below), -math.inf) for above in offers)])
+            for below, offer in offers.items()
+        )
         while offers:
             below = max(offers, key=offers.__getitem__)
             total += offers.pop(below)
             for other in offers:
                 if (below, other) in self.weights:
                     offers[other] = max(offers[other], self.weights[below, other], self.weights[other, below])
-        return total
+        return min(total, ways_in)

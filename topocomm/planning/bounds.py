@@ -4,15 +4,17 @@ Put any price on each link. Every byte pays at least the cost of its cheapest tr
 of all the links divided by that cost. The packing's linear program finds the prices that make this smallest.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 import networkx as nx
 
 from topocomm.planning.network import Network, Vector
-from topocomm.text import listing, ranges
+from topocomm.text import counted, listing, ranges
 from topocomm.topology.layout import Link, is_host
 
 _NEGLIGIBLE = 1e-6
+_MOST_GROUPS_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,13 @@ class Cut:
 
     @property
     def text(self) -> str:
-        media = listing(dict.fromkeys(link.medium.label for link in self.links))
+        connections = {frozenset((link.source, link.target)): link.medium.label for link in self.links}
+        links = listing(counted(count, f"{medium} link") for medium, count in sorted(Counter(connections.values()).items()))
+        if len(self.groups) > _MOST_GROUPS_NAMED:
+            return f"{links} that cut the GPUs into {len(self.groups)} groups"
         if len(self.groups) == 1:
-            return f"the {media} links {listing(f'{link.source}>{link.target}' for link in self.links)}"
-        if len(self.groups) > 2 and all(len(group) == 1 for group in self.groups):
-            return f"the {media} links of the GPUs themselves"
-        return f"the {media} links between GPUs {listing(f'[{ranges(group)}]' for group in self.groups)}"
+            return f"{links} ({listing(' - '.join(sorted(ends)) for ends in connections)})"
+        return f"{links} between GPUs {listing(f'[{ranges(group)}]' for group in self.groups)}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """The part of a topology that a search may use: pairs of GPUs or hosts, and the links that each transfer crosses."""
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import permutations
 
@@ -16,6 +17,8 @@ from topocomm.topology.layout import Link, is_host
 from topocomm.topology.machine import Topology, graph_of
 
 Vector = NDArray[np.float64]
+# The part of a link's nominal rate that a transfer on a route reaches.
+Efficiency = Callable[[Link, Route], float]
 
 
 class Network:
@@ -29,6 +32,7 @@ class Network:
         self._crossed = {
             edge: [position.setdefault(link, len(position)) for link in route] for edge, route in routes.items()
         }
+        self._weights = {edge: [1.0] * len(route) for edge, route in routes.items()}
         self.links = tuple(position)
         self.capacity: Vector = np.array([link.bytes_per_second for link in self.links])
 
@@ -47,10 +51,17 @@ class Network:
             for (source, target), route in self.routes.items()
         )
 
-    def crossings(self, edges: Iterable[Edge]) -> Vector:
+    def derated(self, efficiency: Efficiency) -> "Network":
+        """The same network, on which a transfer counts for as many bytes as it keeps a link busy for."""
+        network = copy.copy(self)
+        network._weights = {edge: [1 / efficiency(link, route) for link in route] for edge, route in self.routes.items()}
+        return network
+
+    def crossings(self, edges: Sequence[Edge]) -> Vector:
         """How many of these transfers cross each link."""
         crossed = np.array([link for edge in edges for link in self._crossed[edge]], np.intp)
-        return np.bincount(crossed, minlength=len(self.links)).astype(np.float64)
+        weights = [weight for edge in edges for weight in self._weights[edge]]
+        return np.bincount(crossed, weights, len(self.links)).astype(np.float64)
 
     def load(self, trees: Iterable[Tree]) -> Vector:
         """The bytes on each link for one byte of message."""
@@ -64,7 +75,10 @@ class Network:
     def costs(self, prices: Vector) -> dict[Edge, float]:
         """What each transfer pays, given the price of crossing each link."""
         price = prices.tolist()
-        return {edge: sum([price[link] for link in crossed]) for edge, crossed in self._crossed.items()}
+        return {
+            edge: sum([price[link] * weight for link, weight in zip(crossed, self._weights[edge], strict=True)])
+            for edge, crossed in self._crossed.items()
+        }
 
 
 def _network(topology: Topology, pairs: Iterable[Edge], hosts_reduce: bool = True) -> Network:

@@ -65,6 +65,14 @@ class Plan:
     def bottleneck(self) -> list[Link]:
         return [link for link in self.load if self.utilisation(link) > 1 - 1e-4]
 
+    def summary(self) -> dict[str, Any]:
+        return {
+            "algorithm": self.algorithm,
+            "variant": self.variant or None,
+            "algbw_gb_per_s": gb_per_s(self.bandwidth),
+            "predicted_us": None if self.seconds is None else round(self.seconds * 1e6, 2),
+        }
+
     def to_dict(self) -> dict[str, Any]:
         """The JSON of `topocomm plan`. Every figure in it is modelled. One GPU has no bandwidth: those are None."""
         bound = self.find_bound()
@@ -74,14 +82,12 @@ class Plan:
             "version": 1,
             "origin": "modelled",
             "collective": str(self.collective),
-            "algorithm": self.algorithm,
-            "variant": self.variant or None,
+            **self.summary(),
             "links": self.links,
             "bytes": self.nbytes,
             "gpus": list(self.topology.gpus),
             "kind": self.kind,
             **({"trees": [_tree(tree, volume) for tree in self.trees]} if self.kind == "trees" else {}),
-            "algbw_gb_per_s": gb_per_s(self.bandwidth),
             "bound_gb_per_s": gb_per_s(bound.bytes_per_second),
             "cut": {
                 "text": cut.text,
@@ -101,7 +107,6 @@ class Plan:
                 for link, load in self.load.items()
             ],
             "bottleneck": [[link.source, link.target] for link in self.bottleneck],
-            "predicted_us": None if self.seconds is None else round(self.seconds * 1e6, 2),
             "pieces": self.pieces,
         }
 

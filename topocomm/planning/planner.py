@@ -7,7 +7,7 @@ from topocomm.errors import TopologyError
 from topocomm.planning import backtrack, kernighan_lin, multiroot, network, packing, rings, stars
 from topocomm.planning.bounds import Bound
 from topocomm.planning.demand import Demand
-from topocomm.planning.network import Network
+from topocomm.planning.network import Efficiency, Network
 from topocomm.planning.plan import Plan
 from topocomm.planning.tree import Tree
 from topocomm.text import check_choice
@@ -35,10 +35,11 @@ class Planner:
         self.topology, self.links, self._hosts_reduce = topology, links, hosts_reduce
         self._near = network.nvlink_only(topology) if links == "nvlink" else network.nvlink_first(topology)
         self._packings = cache(packing.search)
+        self._derated = cache(Network.derated)
         self._plans = cache(self._search)
 
-    def plans(self, algorithm: str, demand: Demand, for_size: bool) -> list[Plan]:
-        """`for_size` adds the plans that have less bandwidth but less latency."""
+    def plans(self, algorithm: str, demand: Demand, for_size: Efficiency | None = None) -> list[Plan]:
+        """`for_size` adds plans with less bandwidth but less latency, and packs at the rates that links really reach."""
         names = {"auto": SHAPES, "tree": TREE_SEARCHES}.get(algorithm, (algorithm,))
         if len(names) > 1 and len(demand.gpus) > _MOST_GPUS_FOR_ALL:
             names = tuple(name for name in names if name in ("direct", "packing"))
@@ -60,7 +61,7 @@ class Planner:
             return self._near
         return network.with_hosts(self.topology, self._hosts_reduce, staged=not self._hosts_reduce)
 
-    def _search(self, algorithm: str, demand: Demand, for_size: bool) -> list[Plan]:
+    def _search(self, algorithm: str, demand: Demand, for_size: Efficiency | None) -> list[Plan]:
         bound = partial(self.bound, demand)
         return [
             Plan(self.topology, demand, algorithm, self.links, trees, links, bound, variant)
@@ -68,12 +69,15 @@ class Planner:
             if trees
         ]
 
-    def _offers(self, algorithm: str, demand: Demand, for_size: bool) -> Iterator[_Offer]:
+    def _offers(self, algorithm: str, demand: Demand, for_size: Efficiency | None) -> Iterator[_Offer]:
         near, wide = self._near, demand.widened
         if algorithm == "packing":
             yield from self._packed(demand, for_size)
         elif algorithm == "ring":
-            yield self._pairs, demand.narrowed(rings.rings(self._pairs, wide)), ""
+            # Rings over PCIe add bandwidth to those over NVLink, but also latency.
+            for links in dict.fromkeys([near, self._pairs]):
+                searched = self._derated(links, for_size) if for_size else links
+                yield links, demand.narrowed(rings.rings(searched, wide)), ""
         elif algorithm == "direct":
             yield self._pairs, stars.two_shot(self._pairs, demand), "two-shot"
             yield self._pairs, stars.one_shot(self._pairs, demand), "one-shot"
@@ -85,16 +89,23 @@ class Planner:
                 yield near, demand.narrowed(multiroot.shallow(near, wide, _SEARCHES[algorithm])), "shallow"
             yield near, demand.narrowed(multiroot.forest(near, wide, _SEARCHES[algorithm])), ""
 
-    def _packed(self, demand: Demand, for_size: bool) -> Iterator[_Offer]:
-        """First without host memory, which costs latency and the CPU's time."""
+    @cached_property
+    def _relaying(self) -> Network:
+        return network.with_hosts(self.topology, hosts_reduce=False, staged=True)
+
+    def _packed(self, demand: Demand, for_size: Efficiency | None) -> Iterator[_Offer]:
+        """First without host memory, which costs latency, and then without its reductions, which cost a CPU's time."""
         networks = [self._widest]
         if self.links == "all":
-            networks.insert(0, self._near if len(graph_of(self.topology).nvlink_islands()) == 1 else self._pairs)
+            is_connected = len(graph_of(self.topology).nvlink_islands()) == 1
+            relaying = [self._relaying] if for_size and self._hosts_reduce and demand.collective.reduces else []
+            networks = [self._near if is_connected else self._pairs, *relaying, self._widest]
         fastest = 0.0
         for links in networks:
-            steps = self._packings(links, demand).steps
-            if (bandwidth := links.bandwidth(steps[-1])) >= fastest * _WORTHWHILE:
+            searched = self._derated(links, for_size) if for_size else links
+            steps = self._packings(searched, demand).steps
+            if (bandwidth := searched.bandwidth(steps[-1])) >= fastest * _WORTHWHILE:
+                fastest = bandwidth
                 for trees in steps if for_size else steps[-1:]:
                     through_hosts = any(node in links.hosts for tree in trees for _, node in tree.transfers)
                     yield links, trees, "with host memory" * through_hosts
-            fastest = bandwidth

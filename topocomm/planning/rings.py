@@ -16,7 +16,9 @@ from topocomm.planning.tree import Tree
 _EXACT_UP_TO = 8
 _MOST_ROUNDS = 60
 _MOST_ROUNDS_ABOVE_THAT = 6
-_NO_EDGE = 1e12
+_NO_EDGE = 1e6
+# What one more chain on a link multiplies its price by.
+_CROWDING = 4.0
 
 
 def rings(network: Network, demand: Demand) -> tuple[Tree, ...]:
@@ -33,32 +35,38 @@ def rings(network: Network, demand: Demand) -> tuple[Tree, ...]:
                 trees.append(demand.tree(segment, root, up, down, part=1 / len(roots)))
         return tuple(trees)
 
-    return _mixed(network, demand, column, closed=True)
+    return _mixed(network, demand, column)
 
 
-def chains(network: Network, demand: Demand) -> tuple[Tree, ...]:
-    """For all-reduce: up a path and back down it. Empty if the network has no such path."""
+def chains(network: Network, demand: Demand, count: int) -> tuple[Tree, ...]:
+    """For all-reduce: equal shares up a path and back down it. Each path avoids those before it, if there is one."""
+    trees, load = [], np.zeros(len(network.links))
+    width = network.capacity / network.capacity.min()
+    for _ in range(count):
+        if not (order := _order(network, _CROWDING ** ((load + 1) / width), closed=False)):
+            return ()
+        trees.append(demand.tree(demand.segments[0], order[-1], dict(pairwise(order)), part=1 / count))
+        load += network.crossings(trees[-1].transfers)
+    return tuple(trees)
 
-    def column(order: Sequence[int]) -> Column:
-        return (demand.tree(demand.segments[0], order[-1], dict(pairwise(order))),)
 
-    return _mixed(network, demand, column, closed=False)
+def _order(network: Network, prices: Vector, closed: bool) -> list[int] | None:
+    gpus, paid = network.gpus, network.costs(prices / prices.max())
+    costs = np.array([[paid.get((one, other), _NO_EDGE) for other in gpus] for one in gpus])
+    order = [gpus[position] for position in _tour(costs if closed else costs + costs.T, closed)]
+    return order if all(edge in paid for edge in pairwise(order + order[:closed])) else None
 
 
-def _mixed(
-    network: Network, demand: Demand, column: Callable[[Sequence[int]], Column], closed: bool
-) -> tuple[Tree, ...]:
-    gpus = network.gpus
-    if len(gpus) == 1:
-        return column(gpus)
+def _mixed(network: Network, demand: Demand, column: Callable[[Sequence[int]], Column]) -> tuple[Tree, ...]:
+    if len(network.gpus) == 1:
+        return column(network.gpus)
+    if not network.links:
+        return ()
     shares = Shares(network, [None])
     slowness = network.capacity.min() / network.capacity
     prices, best = slowness, (0.0, shares.used())
-    for _ in range(_MOST_ROUNDS if len(gpus) <= _EXACT_UP_TO else _MOST_ROUNDS_ABOVE_THAT):
-        paid = network.costs(prices)
-        costs = np.array([[paid.get((one, other), _NO_EDGE) for other in gpus] for one in gpus])
-        order = [gpus[position] for position in _tour(costs if closed else costs + costs.T, closed)]
-        if not all(edge in paid for edge in pairwise(order + order[:closed])):
+    for _ in range(_MOST_ROUNDS if len(network.gpus) <= _EXACT_UP_TO else _MOST_ROUNDS_ABOVE_THAT):
+        if not (order := _order(network, prices, closed=True)):
             break
         trees = column(order)
         if shares.rate and network.load(trees) @ shares.prices >= shares.worth[None] * (1 - 1e-6):

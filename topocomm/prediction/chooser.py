@@ -36,9 +36,9 @@ class Chooser:
             return self._nccl(demand).plan(nbytes)
         if nbytes is None:
             # No other trees beat a packing.
-            plans = self.planner.plans("packing" if algorithm == "tree" else algorithm, demand, for_size=False)
+            plans = self.planner.plans("packing" if algorithm == "tree" else algorithm, demand)
             return max(plans, key=lambda plan: rounded(plan.bandwidth))
-        return self.fastest(self.planner.plans(algorithm, demand, for_size=True), nbytes)
+        return self.fastest(self.planner.plans(algorithm, demand, self._costs.efficiency), nbytes)
 
     def fastest(self, plans: Sequence[Plan], nbytes: int) -> Plan:
         best, (seconds, pieces) = plans[0], self._simulation(plans[0]).fastest(nbytes)
@@ -71,6 +71,19 @@ def demand_of(topology: Topology, collective: str, root: int = 0, deterministic:
     return Demand(kind, tuple(sorted(topology.gpus)), gpu if kind.rooted else None, deterministic and kind.reduces)
 
 
+def checked_request(
+    topology: Topology, algorithm: str, nbytes: int | None, collective: str, root: int, deterministic: bool
+) -> Demand:
+    if not isinstance(topology, Topology):
+        raise ArgumentTypeError(f"plan needs a Topology, not {topology!r}. Get one from Topology.load.")
+    check_choice("algorithm", algorithm, (*ALGORITHMS, "nccl"))
+    if nbytes is not None and not 0 <= whole_number("nbytes", nbytes) < 2**63:
+        raise ArgumentError(f"nbytes is {nbytes}. Give the size of the message in bytes, or None.")
+    if deterministic and algorithm == "nccl":
+        raise ArgumentError("NCCL does not add the ranks from left to right. Choose another algorithm.")
+    return demand_of(topology, collective, root, deterministic)
+
+
 def plan(
     topology: Topology,
     algorithm: str = "tree",
@@ -86,12 +99,5 @@ def plan(
     `links` is `all` or `nvlink`. `nbytes` is the size of a rank's largest array. `root` is a rank, that is a position
     among the topology's GPUs. The algorithm `nccl` gives the model's estimate of NCCL.
     """
-    if not isinstance(topology, Topology):
-        raise ArgumentTypeError(f"plan needs a Topology, not {topology!r}. Get one from Topology.load.")
-    check_choice("algorithm", algorithm, (*ALGORITHMS, "nccl"))
-    if nbytes is not None and not 0 <= whole_number("nbytes", nbytes) < 2**63:
-        raise ArgumentError(f"nbytes is {nbytes}. Give the size of the message in bytes, or None.")
-    if deterministic and algorithm == "nccl":
-        raise ArgumentError("NCCL does not add the ranks from left to right. Choose another algorithm.")
-    demand = demand_of(topology, collective, root, deterministic)
+    demand = checked_request(topology, algorithm, nbytes, collective, root, deterministic)
     return Chooser(Planner(topology, links)).plan(algorithm, demand, None if nbytes is None else int(nbytes))

@@ -10,9 +10,9 @@ from topocomm.topology.machine import Topology, layout_of
 
 # The part of a link's nominal rate that kernels reach in a collective, fitted to published sweeps of NCCL's rings.
 # NVLink's is by the major compute capability; the generations that have no sweep take the last figure.
-_NVLINK_EFFICIENCY = {7: 0.89, 8: 0.76, 9: 0.82}
+_NVLINK_EFFICIENCY = {7: 0.89, 8: 0.74, 9: 0.82}
 _OTHER_NVLINK_EFFICIENCY = 0.8
-_PCIE_EFFICIENCY, _PCIE_TO_HOST_EFFICIENCY = 0.7, 0.5
+_PCIE_EFFICIENCY, _PCIE_TO_HOST_EFFICIENCY = 0.65, 0.5
 
 # NCCL's tuning model charges this for a fence and a flag from one GPU to the next, which is our hand-over too.
 NVLINK_HOP_SECONDS, PCIE_HOP_SECONDS = 3.4e-6, 5.7e-6
@@ -20,6 +20,8 @@ NVLINK_HOP_SECONDS, PCIE_HOP_SECONDS = 3.4e-6, 5.7e-6
 LAUNCH_SECONDS = 6.6e-6
 # Assumed: what each node adds to the launch of a graph.
 _GRAPH_NODE_SECONDS = 0.5e-6
+# Assumed: four threads that each read sources as fast as one does in bench/host_arrays.py.
+_HOST_BYTES_PER_SECOND = 4 * 12e9
 
 
 def generation(topology: Topology) -> int:
@@ -36,6 +38,7 @@ class GpuCosts:
     nvlink_efficiency: float
     issue_seconds: float = 0
     launch_seconds: float = LAUNCH_SECONDS
+    host_bytes_per_second: float = _HOST_BYTES_PER_SECOND
 
     @classmethod
     def of(cls, topology: Topology, transport: Transport = Transport.PUSH) -> "GpuCosts":

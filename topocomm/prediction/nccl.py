@@ -35,6 +35,7 @@ _SIMPLE = _Protocol(8.4e-6, costs.NVLINK_HOP_SECONDS, costs.PCIE_HOP_SECONDS, 1)
 # Fitted to one sweep of eight H100. The only published sweep of H800 shows no in-switch reduction.
 _IN_SWITCH_MODELS = ("h100", "gh200", "b200", "gb200")
 _IN_SWITCH_EFFICIENCY, _IN_SWITCH_SECONDS = 0.68, 65e-6
+_MOST_CHANNELS = 16
 
 
 class _Way(NamedTuple):
@@ -71,9 +72,13 @@ class NcclEstimate:
             return
         is_all_reduce = demand.collective is Collective.ALL_REDUCE
         hops = (size - 1) * (1 + is_all_reduce)
-        yield self._way(*self._first_found(rings.rings), "rings", hops)
+        around = self._way(*self._first_found(rings.rings), "rings", hops)
+        yield around
         if is_all_reduce:
-            yield self._way(*self._first_found(rings.chains), "chains", hops)
+            # NCCL makes as many chains as rings, and a ring fills its narrowest link.
+            narrowest = min(link.bytes_per_second for link in around.plan.load)
+            channels = min(max(1, round(around.plan.bandwidth * hops / size / narrowest)), _MOST_CHANNELS)
+            yield self._way(*self._first_found(partial(rings.chains, count=channels)), "chains", hops)
             yield from self._in_switch()
 
     def _first_found(self, search: Callable[[Network, Demand], tuple[Tree, ...]]) -> tuple[Network, tuple[Tree, ...]]:

@@ -4,6 +4,7 @@ The lanes move in step. A round lasts as long as its busiest link needs for all 
 slowest hand-over in that round, plus the cost of issuing it. Nothing overlaps the end of one round with the next.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from topocomm.schedule.placement import Placement
 from topocomm.schedule.program import Program, Step
 from topocomm.topology.graph import Route
-from topocomm.topology.layout import Link
+from topocomm.topology.layout import Link, Medium, Origin, is_host, node_name
 from topocomm.topology.machine import graph_of
 
 # Each is about 1.4 times the last, and times near the best differ far less than that.
@@ -31,6 +32,10 @@ class Costs(Protocol):
     def issue_seconds(self) -> float:
         """For each lane that has work in a round."""
 
+    @property
+    def host_bytes_per_second(self) -> float:
+        """Of sources that a NUMA node's threads combine."""
+
     def hop_seconds(self, route: Route) -> float:
         """From the end of a transfer until its reader can start."""
 
@@ -44,6 +49,7 @@ class NoCosts:
 
     launch_seconds: float = 0
     issue_seconds: float = 0
+    host_bytes_per_second: float = math.inf
 
     def hop_seconds(self, route: Route) -> float:
         return 0
@@ -74,11 +80,18 @@ class Simulation:
             return list(zip(links, seconds_per_byte, strict=True)), costs.hop_seconds(route) if route else 0
 
         shares: dict[tuple[int, int, int], float] = {}
+        crossings = []
         for step in program.steps:
+            share, worker = program.chunks[step.chunk].share / parts, step.lane.owner
             for source, target in _transfers(step):
                 key = (step.stage, placement.node(source), placement.node(target))
-                shares[key] = shares.get(key, 0) + program.chunks[step.chunk].share / parts
-        crossings = [(stage, share, *crossing(source, target)) for (stage, source, target), share in shares.items()]
+                shares[key] = shares.get(key, 0) + share
+            if is_host(worker) and not step.lane.only_copies:
+                # A CPU's threads are one more link, which every source crosses.
+                cpu = Link(node_name(worker), "cpu", Medium.MEMORY, costs.host_bytes_per_second, Origin.ASSUMED)
+                links = [(self._position.setdefault(cpu, len(self._position)), len(step.sources) / cpu.bytes_per_second)]
+                crossings.append((step.stage, share, links, 0.0))
+        crossings += [(stage, share, *crossing(source, target)) for (stage, source, target), share in shares.items()]
         # Row s sums the stages before s: the seconds for which a byte of message keeps each link busy.
         self._busy = np.zeros((self._stages + 1, len(self._position)))
         self._hop = [0.0] * self._stages

@@ -128,7 +128,11 @@ def _label(parent: Element, wire: Wire) -> None:
             if line:
                 add(parent, "text", line, x=x, y=y + offset, font_size=10, fill=colour)
         return
-    text = captions.kind(connection) or captions.rate(connection)
+    draw_tag(parent, wire.label_at, captions.kind(connection) or captions.rate(connection), colour)
+
+
+def draw_tag(parent: Element, centre: Point, text: str, colour: str) -> None:
+    x, y = centre
     width = len(text) * 10 * _EM_PER_CHARACTER + 10
     add(parent, "rect", x=x - width / 2, y=y - 7, width=width, height=14, rx=7, fill="white", stroke=colour)
     add(parent, "text", text, x=x, y=y + 3.5, text_anchor="middle", font_size=10, fill=colour)
