@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from topocomm.cli import bench, pick, plan, predict, topo
+from topocomm.cli import bench, launch, pick, plan, predict, topo
 from topocomm.errors import CollectiveTimeoutError, TopocommError
 from topocomm.text import printable
 from topocomm.version import VERSION
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 for command in (topo.topo, plan.plan, pick.pick, predict.predict, bench.bench):
     app.command()(command)
+app.command(context_settings=launch.SETTINGS)(launch.launch)
 
 
 def _show_version(wanted: bool) -> None:

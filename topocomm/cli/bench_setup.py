@@ -10,7 +10,7 @@ import numpy as np
 from topocomm import settings
 from topocomm.cli import options
 from topocomm.collectives import Collective
-from topocomm.communicator.devices import Device, seat
+from topocomm.communicator.devices import Device, has_gpus, seat
 from topocomm.errors import ArgumentError, ArgumentTypeError, DeviceError, TopologyError
 from topocomm.runtime import arithmetic
 from topocomm.runtime.cuda import api
@@ -67,7 +67,7 @@ def cases(collective: str, nbytes: Sequence[int], datatype: str, op: str, root: 
 
 def ranks(device: str | None, count: int | None, flags: options.MachineFlags) -> tuple[list[Device], Topology | None]:
     if device is None:
-        device = "cuda" if _has_gpus() else "cpu"
+        device = "cuda" if has_gpus() else "cpu"
         if device == "cpu":
             print("topocomm: no GPU was found, so this runs on host memory.", file=sys.stderr)
     check_choice("device", device, ("cpu", "cuda"))
@@ -90,20 +90,6 @@ def check_host_memory(nbytes: int, host_arrays: int) -> None:
         raise ArgumentError(
             f"{host_arrays} arrays of {format_size(nbytes)} do not fit in {format_size(memory)} of memory. Lower -e."
         )
-
-
-def _has_gpus() -> bool:
-    """If NVML sees GPUs that CuPy cannot reach, the user should hear why, and not get the host's figures."""
-    try:
-        return api.device_count() > 0
-    except DeviceError:
-        if settings.hides_gpus():
-            return False
-    try:
-        Topology.load()
-    except TopologyError:
-        return False
-    return True
 
 
 def _on_gpus(count: int | None, flags: options.MachineFlags) -> tuple[list[Device], Topology | None]:

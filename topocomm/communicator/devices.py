@@ -3,12 +3,12 @@
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from topocomm import settings
-from topocomm.errors import ArgumentError, ArgumentTypeError, TopologyError
+from topocomm.errors import ArgumentError, ArgumentTypeError, DeviceError, TopologyError
 from topocomm.runtime.cuda import api
 from topocomm.text import counted, listing
 from topocomm.topology.assumptions import Hints, complete
@@ -65,7 +65,7 @@ class Seating:
     def without_access(self, devices: tuple[int, int]) -> "Seating":
         on_one, on_other = ({g for g, each in zip(self.gpus, self.ordinals or (), strict=True) if each == d} for d in devices)
         refused = {pair(one, other) for one in on_one for other in on_other}
-        return replace(self, topology=with_peer_access(self.topology, lambda two: two not in refused))
+        return replace(self, topology=without_peer_access(self.topology, refused))
 
 
 def seat(devices: Sequence[Device] | None, topology: Topology | Source | None) -> Seating:
@@ -76,7 +76,7 @@ def seat(devices: Sequence[Device] | None, topology: Topology | Source | None) -
         return seat_on_host(len(parsed), machine)
     if len(ordinals) < len(parsed):
         raise ArgumentError("devices mixes the host with GPUs. All ranks must be on one or the other.")
-    check_ordinal(max(ordinals))
+    _check_ordinal(max(ordinals))
     machine, gpus = locate([Identity.of(ordinal) for ordinal in ordinals], machine)
     device_of = dict(zip(gpus, ordinals, strict=True))
 
@@ -88,7 +88,32 @@ def seat(devices: Sequence[Device] | None, topology: Topology | Source | None) -
         return Seating(ordinals, with_peer_access(machine, possible), gpus)
 
 
-def check_ordinal(ordinal: int) -> None:
+def has_gpus() -> bool:
+    """If NVML sees GPUs that CuPy cannot reach, the user should hear why, and not end up on the host."""
+    try:
+        return api.device_count() > 0
+    except DeviceError:
+        if settings.hides_gpus():
+            return False
+    try:
+        Topology.load()
+    except TopologyError:
+        return False
+    return True
+
+
+def of_local_rank(device: Device | None, local_rank: int) -> int | None:
+    """The ordinal that `init` means, or None for the host."""
+    if device is None and not has_gpus():
+        return None
+    if device is None or str(device) == "cuda":
+        return local_rank % api.device_count()
+    if (ordinal := _parse_device(device)) is not None:
+        _check_ordinal(ordinal)
+    return ordinal
+
+
+def _check_ordinal(ordinal: int) -> None:
     if ordinal >= (count := api.device_count()):
         raise ArgumentError(
             f"There is no cuda:{ordinal}: CUDA sees {counted(count, 'GPU')}. "
@@ -99,13 +124,13 @@ def check_ordinal(ordinal: int) -> None:
 def _parse(devices: Sequence[Device]) -> list[int | None]:
     if isinstance(devices, str | bytes) or not hasattr(devices, "__iter__"):
         raise ArgumentTypeError(f"devices is {devices!r}. Pass one for each rank, as in [0, 1] or ['cpu'] * 4.")
-    parsed = [parse_device(device) for device in devices]
+    parsed = [_parse_device(device) for device in devices]
     if not 1 <= len(parsed) <= MAX_GPUS:
         raise ArgumentError(f"devices names {len(parsed)} ranks. A communicator has 1 to {MAX_GPUS}.")
     return parsed
 
 
-def parse_device(device: Device) -> int | None:
+def _parse_device(device: Device) -> int | None:
     if str(device) == "cpu":
         return None
     if match := re.fullmatch(r"cuda:([0-9]+)", str(device)):
@@ -180,6 +205,11 @@ def _match(devices: Sequence[Identity], machine: Topology) -> tuple[int, ...]:
         f"The devices are nvidia-smi's GPUs {listing(dict.fromkeys(indices))}, but {machine.name} has "
         f"{listing(machine.gpus)}. Give a topology of this machine, or one with a GPU for each rank."
     )
+
+
+def without_peer_access(machine: Topology, pairs: Iterable[Pair]) -> Topology:
+    layout = layout_of(machine)
+    return Topology(replace(layout, peer_access={**layout.peer_access, **dict.fromkeys(pairs, False)}))
 
 
 def with_peer_access(machine: Topology, possible: Callable[[Pair], bool]) -> Topology:

@@ -44,6 +44,10 @@ class Background:
         self._latest: Queued | None = None
         self._failed: list[Queued] = []
 
+    @property
+    def is_busy(self) -> bool:
+        return self._latest is not None and not self._latest.future.done()
+
     def submit(self, task: Task) -> Queued:
         # A forked child has the queue but not its thread.
         if self._pid != os.getpid():

@@ -4,6 +4,7 @@ A program is a pipeline. Each chunk of a message is cut into the same number of 
 handles piece k - s of its chunk. The steps of one round never depend on each other, so they run at once.
 """
 
+import hashlib
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -91,6 +92,10 @@ class Program:
     @cached_property
     def segments(self) -> tuple[Segment, ...]:
         return self.collective.segments(range(self.ranks), self.root)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.blake2b(repr((self.chunks, self.steps, self.waits, self.ring)).encode()).hexdigest()
 
     @cached_property
     def stages(self) -> int:

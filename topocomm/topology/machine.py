@@ -1,5 +1,6 @@
 """`Topology`: the public view of a machine."""
 
+import json
 import operator
 from collections.abc import Iterable
 from dataclasses import replace
@@ -111,6 +112,10 @@ def discover(hints: Hints) -> Topology:
         hints = replace(hints, peer_access="none")
         layout = replace(layout, warnings=(*layout.warnings, "NCCL_P2P_DISABLE switches peer access off."))
     return Topology(complete(layout, hints))
+
+
+def from_dict(saved: dict[str, Any]) -> Topology:
+    return Topology(complete(sources.parse(json.dumps(saved).encode(), ""), Hints()))
 
 
 def _visible(machine: Topology) -> Topology:

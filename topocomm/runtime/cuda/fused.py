@@ -131,6 +131,15 @@ class FusedEngine:
                 raise
         return None if blocking or captured else FusedCall(self, ends, views[: len(streams)])
 
+    def side_stream(self, views: Sequence[View | None], stream: int) -> int:
+        """For a process with one rank: a stream on which a call can be started later, from where `stream` is now."""
+        (launcher,) = self._launchers
+        with api.guarded("ordering the caller's stream"):
+            self._runtime.setDevice(launcher.device)
+            for each in (stream, *(view.producer_stream for view in views if view and view.producer_stream)):
+                launcher.order_for_later(each)
+        return launcher.side_stream
+
     def order_after(self, ends: Sequence[Flight | None], inputs: Sequence[object], stream: object) -> None:
         self.check()
         streams = self._intake.streams(inputs, stream)

@@ -22,6 +22,10 @@ class DeviceHeap:
         self._blocks: list[tuple[Any, Extents]] = []
         self._by_address: list[tuple[int, int]] = []
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._blocks
+
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         cupy, nbytes = api.cupy(), max(1, math.prod(shape) * dtype.itemsize)
         with api.guarded("allocating an array"), cupy.cuda.Device(self._device):

@@ -39,7 +39,7 @@ class Launcher:
         self._floor = self._free = self._descriptions + description_bytes
         self._ceiling, self._epoch = self._floor + table_room, 0
         self.side_stream = resources.stream(device)
-        self._marker, self._captured_end = resources.event(device), resources.event(device)
+        self._marker, self._later, self._captured_end = (resources.event(device) for _ in range(3))
         self._last_stream = self._last_captured_stream = -1
 
     def order(self, earlier: int, later: int) -> None:
@@ -47,6 +47,11 @@ class Launcher:
         if earlier != later:
             self._runtime.eventRecord(self._marker, earlier)
             self._runtime.streamWaitEvent(later, self._marker)
+
+    def order_for_later(self, stream: int) -> None:
+        """The same for the side stream, with an event of its own, as another thread may be in `order`."""
+        self._runtime.eventRecord(self._later, stream)
+        self._runtime.streamWaitEvent(self.side_stream, self._later)
 
     def get_ready(self, launch: Launch, regions: Sequence[Region], stream: int, captured: bool) -> None:
         """All but the launch itself."""

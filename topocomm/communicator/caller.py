@@ -1,0 +1,221 @@
+"""Makes one process's calls the long way: it checks them, orders them, and lets the C core remember them."""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
+
+import numpy as np
+
+from topocomm.collectives import Collective
+from topocomm.communicator import shapes
+from topocomm.communicator.circles import Circle, Description, GpuCircle
+from topocomm.communicator.membership import Membership
+from topocomm.communicator.requests import Request, named
+from topocomm.communicator.trace import Trace
+from topocomm.communicator.work import Work
+from topocomm.errors import ArgumentError, ArgumentTypeError, MismatchError, TopocommError
+from topocomm.runtime.arithmetic import DType
+from topocomm.runtime.arrays import View
+from topocomm.runtime.engine import Pending
+from topocomm.runtime.host import team
+from topocomm.text import checked_root, counted
+
+_TRANSFER = "send and recv"
+_NOTHING = nullcontext()
+
+
+class Caller:
+    def __init__(self, joined: Membership) -> None:
+        self._joined: Membership | None = joined
+        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._on_gpus = isinstance(joined.world, GpuCircle)
+        self._trace = Trace.if_wanted(joined.board.rank, self._on_gpus)
+        self._has_heard_of_failure = False
+        self.repeat: Callable[..., bool] = joined.world.team.core.repeat
+
+    def collective(
+        self,
+        collective: Collective,
+        array: Any,
+        op: str,
+        root: int | None,
+        counts: Any,
+        out: Any,
+        stream: Any,
+        async_op: bool,
+    ) -> Any:
+        with self._turn() as joined:
+            circle, size = joined.world, joined.board.size
+            with self._checking(circle, collective):
+                rank = checked_root(root, size) if collective.rooted else None  # type: ignore[arg-type]
+                stated = None if counts is None else shapes.row_counts(counts, size)
+                stands_in = collective is Collective.SCATTER and array is None and rank != joined.board.rank
+                (handle,) = circle.reception.intake.streams([out if stands_in else array], stream)
+                view = circle.reception.view(out if stands_in else array, 0, handle, "output" if stands_in else "array")
+                shape, rows = _whole(collective, view, stated, joined.board.rank, size, stands_in)
+            description = _describe(collective, view.dtype, shape, op if collective.reduces else None, rank, stated)
+            if collective is Collective.ALL_TO_ALL:
+                if stated is not None:
+                    description |= {"shape": ("any", *shape[1:]), "counts": "a list"}
+                rows = rows * size if stated is None else self._exchange(joined, description, np.array(rows)).tolist()
+            with self._checking(circle, collective):
+                outputs = None if out is None else [out]
+                request = circle.reception.request(collective, op, rank, [view], view, rows, outputs, [handle])
+            result = request.results[0] if collective.splits or collective.concatenates else array if out is None else out
+            pending = self._start(circle, collective, request, description, handle, async_op)
+            if counts is None and not async_op and (out is not None or result is array):
+                self._remember(circle, (collective, op, root, array, out), request, description)
+        return self._outcome(pending, result, async_op)
+
+    def transfer(self, name: str, array: Any, sender: int, receiver: int, stream: Any, async_op: bool) -> Any:
+        with self._turn() as joined:
+            circle = joined.pair(sender, receiver)
+            with self._checking(circle, name, _TRANSFER):
+                (handle,) = circle.reception.intake.streams([array], stream)
+                view = circle.reception.view(array, 0, handle)
+                request = circle.reception.request(Collective.BROADCAST, "sum", 0, [view], view, (), None, [handle])
+            description = _describe(_TRANSFER, view.dtype, view.shape, None, None, None)
+            pending = self._start(circle, name, request, description, handle, async_op)
+        return self._outcome(pending, array, async_op)
+
+    def barrier(self, async_op: bool) -> Work | None:
+        with self._turn() as joined:
+            pending = self._start(joined.world, "barrier", None, {"collective": "barrier"}, 0, async_op)
+        return Work(pending, None, math.inf, _NOTHING) if async_op else None
+
+    def exchange(self, name: str, own: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        """Every rank's rows, among the hosts."""
+        with self._turn() as joined:
+            return self._exchange(joined, {"collective": name}, own)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        with self._turn() as joined:
+            return joined.empty(shape, dtype)
+
+    def synchronize(self) -> None:
+        with self._turn() as joined:
+            joined.synchronize()
+
+    def close(self, wait: bool) -> None:
+        if (joined := self._joined) is None:
+            return
+        if not self._lock.acquire(blocking=False):
+            raise team.overlapping()
+        try:
+            if joined.world.team.core.busy and not joined.world.background.is_busy:
+                raise team.overlapping()
+            self._joined, self.repeat = None, lambda *_: False
+            try:
+                # A failure that the caller has heard of is not raised again.
+                if wait and not self._has_heard_of_failure and (self._on_gpus or not joined.board.failure):
+                    joined.synchronize()
+            finally:
+                joined.leave()
+                if self._trace:
+                    self._trace.close()
+        finally:
+            self._lock.release()
+
+    @contextmanager
+    def _turn(self) -> Iterator[Membership]:
+        if os.getpid() != self._pid:
+            raise team.forked()
+        if (joined := self._joined) is None:
+            raise ArgumentError("The communicator is closed. Create a new one.")
+        if not self._lock.acquire(blocking=False):
+            raise team.overlapping()
+        try:
+            if failure := joined.board.failure:
+                raise type(failure)(f"The communicator has failed, and stays failed. {failure}")
+            yield joined
+        except BaseException:
+            self._has_heard_of_failure = joined.board.failure is not None
+            raise
+        finally:
+            self._lock.release()
+
+    @contextmanager
+    def _checking(self, circle: Circle, name: str, described_as: str | None = None) -> Iterator[None]:
+        """A rank with bad arguments still takes part, to tell the others, who would otherwise wait for it."""
+        try:
+            yield
+        except (ArgumentError, ArgumentTypeError, MismatchError) as error:
+            with suppress(TopocommError):
+                self._settle(circle)
+                circle.agree({"collective": described_as or name, team.REFUSED: str(error)})
+            raise named(name, error) from None
+
+    def _settle(self, circle: Circle) -> None:
+        """Asynchronous calls come first."""
+        if circle.team.core.queued:
+            try:
+                circle.background.drain(math.inf)
+            finally:
+                circle.team.core.queued = circle.background.is_busy
+
+    def _exchange(self, joined: Membership, description: Description, own: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        hosts, rows = joined.hosts, [len(own)] * joined.board.size
+        view = hosts.reception.view(own, 0, 0)
+        request = hosts.reception.request(Collective.ALL_GATHER, "sum", None, [view], view, rows, None, [0])
+        self._settle(joined.world)
+        hosts.run(request, description, 0, blocking=True)
+        gathered: np.ndarray[Any, Any] = request.results[0]
+        return gathered
+
+    def _start(
+        self, circle: Circle, name: str, request: Request | None, description: Description, stream: int, async_op: bool
+    ) -> Pending | None:
+        moves_data = request is not None and any(request.message.counts)
+
+        def run() -> Pending | None:
+            with self._trace.span(name, request.message.nbytes if request else 0) if self._trace else _NOTHING:
+                if request is not None and moves_data:
+                    return circle.run(request, description, stream, blocking=not async_op)
+                circle.agree(description)
+                return None
+
+        # On GPUs a collective only waits for the other hosts, which is not worth a thread.
+        if not async_op or (moves_data and self._on_gpus and description["collective"] != _TRANSFER):
+            self._settle(circle)
+            return run()
+        circle.team.core.queued = True
+        if request is not None and moves_data and isinstance(circle, GpuCircle):
+            return circle.run_later(request, description, stream)
+        return circle.background.submit(run)
+
+    def _remember(self, circle: Circle, key: tuple[Any, Any, Any, Any, Any], request: Request, description: Description) -> None:
+        collective, _, _, array, out = key
+        if self._on_gpus or self._trace or not any(request.message.counts) or type(array if out is None else out) is not np.ndarray:
+            return
+        source, target = (0 if view is None else view.size * view.dtype.itemsize for view in request.views)
+        may_be_one = not collective.splits and not collective.concatenates
+        # The root of a broadcast in place has no output, but the next `out` may be another array.
+        if collective is not Collective.BROADCAST or out is None or target:
+            use = (bool(source), bool(target), may_be_one, source, target)
+            circle.team.core.remember(*key, circle.call(request, description), use, np.ndarray)
+
+    def _outcome(self, pending: Pending | None, result: Any, async_op: bool) -> Any:
+        # Each of the waits behind a `Work` has its own deadline.
+        return Work(pending, result, math.inf, _NOTHING) if async_op else result
+
+
+def _describe(
+    collective: str, dtype: DType, shape: Sequence[int], op: str | None, root: int | None, counts: Sequence[int] | None
+) -> dict[str, object]:
+    return {"collective": collective, "type": dtype, "shape": shape, "op": op, "root": root, "counts": counts}
+
+
+def _whole(
+    collective: Collective, view: View, counts: tuple[int, ...] | None, rank: int, size: int, is_output: bool
+) -> tuple[shapes.Shape, tuple[int, ...]]:
+    """The shape on which the ranks must agree, and the rows of this rank's segments or, in a gather, of all."""
+    if is_output or (collective.concatenates and not collective.splits):
+        length = view.shape[0] if view.shape else 1
+        if counts is not None and counts[rank] != length:
+            raise MismatchError(f"counts gives rank {rank} {counted(counts[rank], 'row')}, but its array has {length}.")
+        rows = counts or (length,) * size
+        return (sum(rows), *view.shape[1:]) if counts or is_output else view.shape, rows
+    return view.shape, shapes.split(view.shape, counts, size) if collective.splits else ()

@@ -1,0 +1,42 @@
+"""Prepares a program for ranks that are processes on the host."""
+
+from collections.abc import Mapping
+
+from topocomm.runtime import _native
+from topocomm.runtime.engine import Message
+from topocomm.runtime.host import tiles
+from topocomm.runtime.host.team import Team, signed
+from topocomm.runtime.table import TableWriter, pauses_of
+from topocomm.schedule.program import Buffer, Lane, Program
+from topocomm.schedule.tiling import tile
+
+# For the pieces of one call, in each rank. Even and odd calls have one such room each.
+ROOM_BYTES = 2 << 20
+PAIR_ROOM_BYTES = 512 << 10
+# From here on a call lets go of the GIL, and is worth making on arrays where they lie.
+LONG_BYTES = 8 << 10
+# Measured: a round then stays in the second cache, and is still long beside its hand-over.
+_PIECE_BYTES = 256 << 10
+
+
+def prepare(
+    team: Team, program: Program, message: Message, description: Mapping[str, object], shared: Program | None
+) -> _native.Call:
+    """`shared` is the program for arrays that are all in the heap."""
+    pieces = max(1, -(-message.nbytes // _PIECE_BYTES))
+    tiling = tile(program, message.counts, message.itemsize, pieces, 1, team.room)
+    # Each rank then has one slot, which is written in the first round.
+    is_tiny = max(message.counts) * message.itemsize <= _native.TINY_BYTES and all(
+        offset == 0 and program.writers[slot].stage == 0 for slot, offset in tiling.offsets.items()
+    )
+    writer = TableWriter(
+        program, tiling, message, lambda member: team.scratch(member, is_tiny), team.half, lambda slot: slot.buffer
+    )
+    first_steps = [step for step in program.lanes.get(Lane(team.member, team.member), ()) if step.stage == 0]
+    return _native.Call(
+        *signed(description),
+        (writer.write(team.member, pauses_of(program, tiling.pieces)), tiles.loop_for(message.arithmetic), message.itemsize),
+        bool(first_steps) and all(slot.buffer is Buffer.SCRATCH for step in first_steps for slot in step.targets),
+        message.nbytes >= LONG_BYTES,
+        shared and tiles.write(shared, message),
+    )
