@@ -1,14 +1,15 @@
 """Writes the tables that native/table.h describes, which tell a CPU or a GPU's kernel its lane's work."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from topocomm.runtime.engine import Message
 from topocomm.schedule.program import Buffer, Lane, Program, Slot, Step
 from topocomm.schedule.tiling import Tiling
 
-_HEADER, _STEP, _OPERAND, _WAIT = map(struct.Struct, ("2q11i4x", "2q2i2hi", "QI2if", "Q3i2h"))
+_HEADER, _STEP, _OPERAND, _WAIT = map(struct.Struct, ("2q11i4x", "2q2i2hi", "QI2hif", "Q3i2h"))
 
 
 class Pause(NamedTuple):
@@ -45,6 +46,9 @@ class TableWriter(NamedTuple):
     half: int
     # The number by which the reader of the table knows an array.
     array: Callable[[Slot], int]
+    # Slots that trade places each time they are used, and whether outputs bypass the cache.
+    twins: Mapping[Slot, Slot] = MappingProxyType({})
+    streams_outputs: bool = False
 
     def write(
         self, owner: int, pauses: Sequence[Pause] = (), flag: Callable[[int, int], int] | None = None
@@ -82,8 +86,9 @@ class TableWriter(NamedTuple):
         segments = zip(self.program.segments, self.message.counts, strict=True)
         return sum(count for segment, count in segments if segment.target in (None, owner))
 
-    def _operand(self, step: Step, slot: Slot) -> tuple[int, int, int, int]:
-        if slot.buffer is Buffer.SCRATCH:
-            address = self.scratch(slot.owner) + self.tiling.offsets[slot]
-            return address, self.tiling.strides[slot.owner], self.program.writers[slot].stage, -1
-        return self.tiling.spans[step.chunk][slot.buffer], 0, 0, self.array(slot)
+    def _operand(self, step: Step, slot: Slot) -> tuple[int, int, int, int, int]:
+        if slot.buffer is not Buffer.SCRATCH:
+            is_streamed = self.streams_outputs and slot.buffer is Buffer.OUTPUT
+            return self.tiling.spans[step.chunk][slot.buffer], 0, 0, self.array(slot), is_streamed
+        own, twins = (self.scratch(each.owner) + self.tiling.offsets[each] for each in (slot, self.twins.get(slot, slot)))
+        return own, self.tiling.strides[slot.owner], self.program.writers[slot].stage, -1, twins - own

@@ -13,8 +13,8 @@ def draft(plan: Plan, placement: Placement, transport: Transport) -> Program:
     """Not verified yet: good for the simulator, but never for an engine."""
     chunks, steps = lower(plan, placement, transport)
     steps = order.staged(steps)
-    # A process can lose its core for a while. With a spare copy of the scratch, the others need not notice.
-    waits, ring = order.derive_waits(steps, slack=int(transport is Transport.PULL))
+    # Where data flows one way, a spare copy of the scratch lets a process run ahead of one that is held up.
+    waits, ring = order.derive_waits(steps, slack=int(transport is Transport.PULL and plan.collective.rooted))
     return Program(
         plan.collective,
         len(placement.gpus),

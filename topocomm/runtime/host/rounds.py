@@ -2,21 +2,27 @@
 
 from collections.abc import Mapping
 
+from topocomm.collectives import Collective
 from topocomm.runtime import _native
 from topocomm.runtime.engine import Message
 from topocomm.runtime.host import tiles
 from topocomm.runtime.host.team import Team, signed
 from topocomm.runtime.table import TableWriter, pauses_of
-from topocomm.schedule.program import Buffer, Lane, Program
-from topocomm.schedule.tiling import tile
+from topocomm.schedule.program import Buffer, Lane, Program, Slot, Step
+from topocomm.schedule.tiling import Tiling, tile
 
 # For the pieces of one call, in each rank. Even and odd calls have one such room each.
 ROOM_BYTES = 2 << 20
 PAIR_ROOM_BYTES = 512 << 10
 # From here on a call lets go of the GIL, and is worth making on arrays where they lie.
 LONG_BYTES = 8 << 10
-# Measured: a round then stays in the second cache, and is still long beside its hand-over.
-_PIECE_BYTES = 256 << 10
+# Measured: a round then stays in the caches, and is still long beside its hand-over.
+_PIECE_BYTES = 512 << 10
+# Where data flows one way, a rank idles while the pipeline fills, so even a short message is cut up.
+_ONE_WAY_PIECES, _LEAST_PIECE_BYTES = 4, 32 << 10
+# An output of this size would not stay in the caches anyway.
+_UNCACHED_BYTES = 16 << 20
+_MAYBE_IN_PLACE = (Collective.ALL_REDUCE, Collective.REDUCE)
 
 
 def prepare(
@@ -24,13 +30,23 @@ def prepare(
 ) -> _native.Call:
     """`shared` is the program for arrays that are all in the heap."""
     pieces = max(1, -(-message.nbytes // _PIECE_BYTES))
+    if message.collective.rooted:
+        pieces = max(pieces, min(_ONE_WAY_PIECES, message.nbytes // _LEAST_PIECE_BYTES))
     tiling = tile(program, message.counts, message.itemsize, pieces, 1, team.room)
     # Each rank then has one slot, which is written in the first round.
     is_tiny = max(message.counts) * message.itemsize <= _native.TINY_BYTES and all(
         offset == 0 and program.writers[slot].stage == 0 for slot, offset in tiling.offsets.items()
     )
     writer = TableWriter(
-        program, tiling, message, lambda member: team.scratch(member, is_tiny), team.half, lambda slot: slot.buffer
+        program,
+        tiling,
+        message,
+        lambda member: team.scratch(member, is_tiny),
+        team.half,
+        lambda slot: slot.buffer,
+        {} if is_tiny else twins(program, tiling),
+        # A reduction is mostly in place, and then has just read what it overwrites.
+        streams_outputs=message.nbytes >= _UNCACHED_BYTES and message.collective not in _MAYBE_IN_PLACE,
     )
     first_steps = [step for step in program.lanes.get(Lane(team.member, team.member), ()) if step.stage == 0]
     return _native.Call(
@@ -40,3 +56,28 @@ def prepare(
         message.nbytes >= LONG_BYTES,
         shared and tiles.write(shared, message),
     )
+
+
+def twins(program: Program, tiling: Tiling) -> dict[Slot, Slot]:
+    """Pairs each slot that one rank writes for one other with a like slot in the other direction.
+
+    If the two trade places each time, a rank writes to the cache lines that it has just read, and so need not fetch
+    them back from its reader. It is safe, as the rank itself was their last reader, and their writer was done by then.
+    """
+    readers: dict[Slot, list[Step]] = {}
+    for step in program.steps:
+        for slot in step.sources:
+            readers.setdefault(slot, []).append(step)
+    waiting: dict[tuple[int, int, object], list[Slot]] = {}
+    pairs = {}
+    for slot in tiling.offsets:
+        (reader, *others), writer = readers[slot], program.writers[slot]
+        kind = (writer.stage, reader.stage, tiling.slices[writer.chunk], tiling.strides[slot.owner])
+        if others or reader.lane == writer.lane:
+            continue
+        if opposite := waiting.get((reader.lane.owner, slot.owner, kind)):
+            twin = opposite.pop()
+            pairs |= {slot: twin, twin: slot}
+        else:
+            waiting.setdefault((slot.owner, reader.lane.owner, kind), []).append(slot)
+    return pairs

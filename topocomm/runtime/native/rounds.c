@@ -2,53 +2,99 @@
 
 #include <stdbool.h>
 
-enum { INPUT, OUTPUT, PACKED_BYTES = 8192 };
+#include "patience.h"
+
+enum { INPUT, OUTPUT, TILE_BYTES = 8192, LEAST_STREAMED_BYTES = 2048 };
 
 static int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 
-static void run_step(const Lane *lane, const Step *step, const Array *arrays, uint64_t call, int piece, int channel) {
-    const Table *table = lane->table;
-    const Operand *operands = OPERANDS_OF(table) + step->first_operand;
-    const int64_t itemsize = lane->itemsize, start = ((int64_t)piece * table->channels + channel) * step->slice;
-    const int64_t length = lesser(step->slice, step->length - start);
-    const int operand_count = step->source_count + step->target_count;
+/* One step's work on one slice. */
+typedef struct {
+    const Lane *lane;
+    const Step *step;
+    const Operand *operands;
+    const Array *arrays;
+    int64_t start, length; /* In elements of the chunk. */
+    /* Where each operand's slice begins. Null for a strided array, or for an output that is not wanted. */
+    char *places[MAX_SOURCES + MAX_TARGETS];
+    float weights[MAX_SOURCES];
+    bool streams[MAX_SOURCES + MAX_TARGETS];
+} Job;
 
-    bool strided = false;
-    for (int i = 0; i < operand_count; i++) strided |= operands[i].array >= 0 && arrays[operands[i].array].axes;
-    const int64_t most = strided ? PACKED_BYTES / itemsize : length;
-    char packed[2][PACKED_BYTES];
+static char *scratch_of(const Job *job, const Operand *operand, uint64_t call, int piece, int channel) {
+    const Table *table = job->lane->table;
+    const int round = piece + operand->written_stage;
+    const bool is_swapped = (round / table->ring + (call >> 1) * ((table->pieces - 1) / table->ring + 1)) & 1;
+    return (char *)operand->place + is_swapped * operand->swap + (call & 1) * table->half +
+           (int64_t)(round % table->ring) * operand->stride + channel * job->step->slice * job->lane->itemsize;
+}
 
-    for (int64_t done = 0; done < length; done += most) {
-        const int64_t count = lesser(most, length - done);
-        char *places[MAX_SOURCES + MAX_TARGETS];
-        float weights[MAX_SOURCES];
-        int used = 0;
-        int64_t scatter_to = -1;
-        for (const Operand *operand = operands; operand < operands + operand_count; operand++) {
-            if (used < step->source_count) weights[used] = operand->weight;
-            if (operand->array < 0) {
-                const int64_t copy = (piece + operand->written_stage) % table->ring;
-                places[used++] = (char *)operand->place + (call & 1) * table->half + copy * operand->stride +
-                                 (channel * step->slice + done) * itemsize;
-                continue;
-            }
-            const Array *array = &arrays[operand->array];
-            const int64_t first = operand->place + start + done;
-            if (!array->address) continue;
-            places[used++] = array->axes ? packed[operand->array] : array->address + first * itemsize;
-            if (array->axes && operand->array == INPUT) gather(packed[INPUT], array, first, count, itemsize);
-            if (array->axes && operand->array == OUTPUT) scatter_to = first;
-        }
-        const Reduction reduction = {places + step->source_count, (const char *const *)places, weights,
-                                     step->source_count,          used - step->source_count,   step->divisor};
-        combine(lane->loop, &reduction, count * itemsize);
-        if (scatter_to >= 0) scatter(&arrays[OUTPUT], packed[OUTPUT], scatter_to, count, itemsize);
+/* Whatever is strided or streamed goes by way of a tile in the first cache. */
+static void run_tile(const Job *job, int64_t done, int64_t count) {
+    const int sources = job->step->source_count, operands = sources + job->step->target_count;
+    const int64_t itemsize = job->lane->itemsize, at = done * itemsize, first = job->start + done;
+    _Alignas(64) char gathered[TILE_BYTES], spare[TILE_BYTES];
+    char *from[MAX_SOURCES], *to[MAX_TARGETS];
+    Reduction reduction = {to, (const char *const *)from, job->weights, sources, 0, job->step->divisor};
+    for (int i = 0; i < sources; i++) {
+        from[i] = job->places[i] ? job->places[i] + at : gathered;
+        if (!job->places[i]) gather(gathered, &job->arrays[INPUT], job->operands[i].place + first, count, itemsize);
+    }
+    for (int i = sources; i < operands; i++)
+        if (job->places[i] && !job->streams[i]) to[reduction.target_count++] = job->places[i] + at;
+    if (sources > 1 && !reduction.target_count) to[reduction.target_count++] = spare;
+    combine(job->lane->loop, &reduction, count * itemsize);
+
+    char *result = sources > 1 ? to[0] : from[0];
+    for (int i = sources; i < operands; i++) {
+        if (job->places[i] && job->streams[i] && job->places[i] + at != result)
+            stream(job->places[i] + at, result, count * itemsize);
+        else if (!job->places[i] && job->arrays[OUTPUT].address)
+            scatter(&job->arrays[OUTPUT], result, job->operands[i].place + first, count, itemsize);
     }
 }
 
-void run_round(const Lane *lane, const Array *arrays, uint64_t call, int round, int channel) {
+static void run_step(const Lane *lane, const Step *step, const Array *arrays, uint64_t call, int piece, int channel,
+                     StoreCosts *costs) {
+    Job job;
+    job.lane = lane, job.step = step, job.arrays = arrays;
+    job.operands = OPERANDS_OF(lane->table) + step->first_operand;
+    job.start = ((int64_t)piece * lane->table->channels + channel) * step->slice;
+    job.length = lesser(step->slice, step->length - job.start);
+    const int64_t bytes = job.length * lane->itemsize;
+    /* A reduction also waits for its sources, so its times say nothing about a copy's. */
+    if (costs && step->source_count > 1) costs++;
+
+    bool is_timed = false, streams_scratch = false, streams = false, is_strided = false;
+    for (int i = 0; i < step->source_count + step->target_count; i++) {
+        const Operand *operand = &job.operands[i];
+        if (i < step->source_count) job.weights[i] = operand->weight;
+        if (operand->array >= 0) {
+            const Array *array = &arrays[operand->array];
+            job.places[i] = array->address && !array->axes ? array->address + (operand->place + job.start) * lane->itemsize : NULL;
+            job.streams[i] = operand->swap;
+            is_strided |= array->axes;
+        } else {
+            job.places[i] = scratch_of(&job, operand, call, piece, channel);
+            /* A slot that is swapped is in this core's cache already. */
+            const bool may_stream = costs && i >= step->source_count && !operand->swap && bytes >= LEAST_STREAMED_BYTES;
+            if (may_stream && !is_timed) streams_scratch = should_stream(costs);
+            is_timed |= may_stream;
+            job.streams[i] = may_stream && streams_scratch;
+        }
+        streams |= job.streams[i];
+    }
+
+    const int64_t started = is_timed ? nanoseconds() : 0;
+    const int64_t most = is_strided || streams ? TILE_BYTES / lane->itemsize : job.length;
+    for (int64_t done = 0; done < job.length; done += most) run_tile(&job, done, lesser(most, job.length - done));
+    if (streams || is_timed) finish_streaming();
+    if (is_timed && !is_strided) record_cost(costs, streams_scratch, nanoseconds() - started, bytes);
+}
+
+void run_round(const Lane *lane, const Array *arrays, uint64_t call, int round, int channel, StoreCosts *costs) {
     const Table *table = lane->table;
     for (const Step *step = STEPS_OF(table); step < STEPS_OF(table) + table->step_count; step++)
         if (round >= step->stage && round < step->stage + table->pieces)
-            run_step(lane, step, arrays, call, round - step->stage, channel);
+            run_step(lane, step, arrays, call, round - step->stage, channel, costs);
 }

@@ -28,8 +28,10 @@ typedef struct {
 typedef struct {
     unsigned long long place; /* An address in the first copy of the scratch, or an element of the array. */
     unsigned int stride;      /* From one copy of the scratch to the next. */
-    int written_stage;
-    int array; /* Inputs, then outputs; -1 for scratch. */
+    short written_stage;
+    short array; /* Inputs, then outputs; -1 for scratch. */
+    /* Only for CPUs. Scratch lies this much further on every other time it is used. An output is streamed if it is set. */
+    int swap;
     float weight;
 } Operand;
 

@@ -110,7 +110,7 @@ static int run_rounds(Team *team, const Call *call, const Array *arrays, int rou
         for (const Wait *wait = WAITS_OF(table); wait < WAITS_OF(table) + table->wait_count; wait++)
             if (round >= wait->first && round < wait->end && await(team, wait->other, round + 1 - wait->lag) < 0)
                 return -1;
-        run_round(&call->lane, arrays, team->calls, round, 0);
+        run_round(&call->lane, arrays, team->calls, round, 0, team->store_costs);
         if (round < table->last_post) post(team, round + 1);
     }
     return 0;
@@ -133,12 +133,12 @@ enum { DONE, RAISED = -1, DISAGREED = -2 };
 
 static int run_call(Team *team, const Call *call, const Array *arrays, const int64_t *places) {
     const Table *table = call->lane.table;
-    const bool early = call->starts_early && places[0] < 0;
+    const bool early = table && places[0] < 0 && (call->starts_early || !arrays[1].address);
     if (call->is_long) drop_gil(team);
-    if (early) run_round(&call->lane, arrays, team->calls, 0, 0);
+    if (early) run_round(&call->lane, arrays, team->calls, 0, 0, team->store_costs);
     announce(team, call, places, early);
     if (await_all(team, 0) < 0) return RAISED;
-    bool in_place = places[0] >= 0;
+    bool in_place = table && places[0] >= 0;
     for (int member = 0; member < team->size; member++) {
         if (member == team->member) continue;
         if (notice_of(team, member)->signature != call->signature) return DISAGREED;

@@ -38,6 +38,7 @@ typedef struct {
     int64_t heap_bytes;
     char *tile_scratch;
     uint64_t calls, described[2];
+    StoreCosts store_costs[2];
     int forks;
     bool busy;
     Py_ssize_t queued;
