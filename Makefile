@@ -35,4 +35,5 @@ $(VENV)/installed: $(PACKAGE) | $(BIN)/python
 
 $(VENV)/installed-for-tests: $(PACKAGE) tools/vgpu/requirements.txt | $(BIN)/python
 	$(INSTALL) -e ".[dev]" -r tools/vgpu/requirements.txt
+	$(INSTALL) torch==2.13.0
 	touch $@ $(VENV)/installed

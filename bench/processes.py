@@ -109,7 +109,9 @@ def main() -> None:
     for row, (collective, nbytes) in enumerate(cases):
         name = min(runs, key=lambda name: runs[name][row]["mpi"] / runs[name][row]["topocomm"])
         times = runs[name][row]
-        mpi, gloo, memory = (f"{times[k] * 1e6:11.2f}{times[k] / times['topocomm']:8.2f}x" for k in ("mpi", "gloo", "memory"))
+        mpi, gloo, memory = (
+            f"{times[k] * 1e6:11.2f}{times[k] / times['topocomm']:8.2f}x" for k in ("mpi", "gloo", "memory")
+        )
         ours = f"{times['topocomm'] * 1e6:10.2f}{times['topocomm.empty'] * 1e6:10.2f}"
         print(f"{collective:16}{format_size(nbytes):>10}{ours}{name[-13:]:>14}{mpi}{gloo}{memory}")
     if given.plot:

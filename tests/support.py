@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from topocomm import cli
+from topocomm.collectives import Collective
 from topocomm.runtime import memory
 from topocomm.runtime.arithmetic import OPS, SCALARS
 
@@ -140,3 +141,50 @@ def matrix_text(lanes):
         for i, row in enumerate(lanes)
     ]
     return "\n".join("\t".join(row) for row in [["", *names], *rows]) + "\n"
+
+
+COLLECTIVES = [str(each) for each in Collective]
+
+
+def call_of(collective, op="sum", root=0, counts=None):
+    """The keywords that this collective takes."""
+    kind = Collective(collective)
+    wanted = {"op": kind.reduces, "root": kind.rooted, "counts": counts is not None and kind.parts(2) > 1}
+    return {name: value for name, value in {"op": op, "root": root, "counts": counts}.items() if wanted[name]}
+
+
+def oracle(collective, inputs, op="sum", root=0, counts=None):
+    """Each rank's result, by NumPy alone. None for a rank that gets none."""
+    ranks = range(len(inputs))
+
+    def split(array, rows):
+        return np.split(array, len(inputs) if rows is None else np.cumsum(rows)[:-1])
+
+    if collective == "all_to_all":
+        parts = [split(each, counts and counts[rank]) for rank, each in enumerate(inputs)]
+        return [np.concatenate([each[rank] for each in parts]) for rank in ranks]
+    if collective in ("all_gather", "gather"):
+        result = np.concatenate(inputs)
+    else:
+        result = inputs[root] if collective in ("broadcast", "scatter") else left_to_right(inputs, op)
+    if collective.endswith("scatter"):
+        return split(result, counts)
+    return [result if rank == root or collective not in ("reduce", "gather") else None for rank in ranks]
+
+
+def uneven_case(collective, ranks, rows, row_shape, dtype, seed, values=whole_numbers):
+    """Inputs, and counts that give each rank up to `rows` rows of each segment."""
+    random = np.random.default_rng(seed)
+    counts = random.integers(0, rows + 1, (ranks, ranks) if collective == "all_to_all" else ranks).tolist()
+    if collective == "all_to_all":
+        lengths = list(map(sum, counts))
+    else:
+        lengths = counts if collective.endswith("gather") else [sum(counts)] * ranks
+    inputs = values(ranks, (max(lengths), *row_shape), dtype, seed)
+    return [each[:length].copy() for each, length in zip(inputs, lengths, strict=True)], counts
+
+
+def assert_results(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        if wanted is not None:
+            assert_same_bits(memory.fetch(result), wanted)

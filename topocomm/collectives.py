@@ -25,7 +25,7 @@ class Collective(StrEnum):
     def segments(self, members: Sequence[int], root: int | None) -> tuple[Segment, ...]:
         """This is the whole definition of each collective. Arrays hold their segments in this order."""
         every, only_root = [None], [root]
-        sources, targets = {
+        ends: dict[Collective, tuple[Sequence[int | None], Sequence[int | None]]] = {
             Collective.ALL_REDUCE: (every, every),
             Collective.REDUCE: (every, only_root),
             Collective.BROADCAST: (only_root, every),
@@ -34,7 +34,8 @@ class Collective(StrEnum):
             Collective.ALL_TO_ALL: (members, members),
             Collective.GATHER: (members, only_root),
             Collective.SCATTER: (only_root, members),
-        }[self]
+        }
+        sources, targets = ends[self]
         return tuple(Segment(source, target) for source in sources for target in targets)
 
     @property

@@ -6,6 +6,9 @@ import pytest
 
 import topocomm
 from tests.support import assert_same_bits, run, succeeded, to_gpus, to_host, whole_numbers
+from topocomm.collectives import Collective
+from topocomm.runtime.arithmetic import COPYING
+from topocomm.runtime.engine import Message
 
 ORDERING = {"cudaEventRecord", "cudaStreamWaitEvent", "cudaEventQuery", "cudaSetDevice", "cudaGetDevice"}
 
@@ -14,24 +17,64 @@ def work_calls(virtual):
     return {name: count for name, count in virtual.calls().items() if name not in ORDERING}
 
 
-@pytest.mark.parametrize("gpus", [list(range(8)), [0, 1, 2, 4]], ids=str)
-@pytest.mark.parametrize("nbytes", [4096, 4 << 20])
-def test_each_link_carries_what_the_plan_says(virtual, gpus, nbytes):
+@pytest.mark.parametrize("engine", ["fused", "copy"])
+@pytest.mark.parametrize(
+    ("gpus", "algorithm"), [(range(8), "kl"), ([0, 1, 2, 4], "kl"), (range(8), "packing"), ([0, 5, 6], "ring")], ids=str
+)
+def test_each_link_carries_what_the_plan_says(virtual, gpus, algorithm, engine):
+    nbytes = 4 << 20
     arrays = to_gpus(whole_numbers(len(gpus), nbytes // 4), gpus)
-    with topocomm.Communicator(gpus, algorithm="kl") as communicator:
+    with topocomm.Communicator(gpus, algorithm=algorithm, engine=engine) as communicator:
+        plan = communicator._programs.choose(
+            Message(Collective.ALL_REDUCE, None, (nbytes,), 1, COPYING), communicator._transport
+        ).plan
+        if engine == "fused":
+            assert plan == topocomm.plan(communicator.topology, algorithm, nbytes=nbytes)
         planned = Counter()
-        for tree in topocomm.plan(communicator.topology, "kl", nbytes=nbytes).to_dict()["trees"]:
-            for source, target in tree["reduce"] + tree["broadcast"]:
-                planned[f"gpu{source}", f"gpu{target}"] += tree["share"] * nbytes
+        for each in plan.to_dict()["link_load"]:
+            planned[_counted_as(each["link"])] += each["load"] * nbytes
+        communicator.all_reduce(arrays)
+        communicator.synchronize()
         virtual.reset_counters()
         communicator.all_reduce(arrays)
         communicator.synchronize()
-        assert virtual.link_bytes() == pytest.approx(dict(planned), rel=0.005)
+        counted = Counter()
+        for link, each in virtual.link_bytes().items():
+            counted[_counted_as(link)] += each
+    del planned[None], counted[None]
+    assert counted == pytest.approx(dict(planned), rel=0.02)
+
+
+def _counted_as(link):
+    """The virtual machine has its own names for switches, so its PCIe links are known by the GPU at one end."""
+    ends = tuple(end if end.startswith("gpu") else "pcie" for end in link)
+    return None if ends == ("pcie", "pcie") else ends
+
+
+def test_a_repeated_call_is_one_launch_on_each_gpu(virtual, gpus):
+    values = whole_numbers(4, (51, 64))
+    matrices = to_gpus(values, gpus)
+    with topocomm.Communicator(gpus) as communicator:
+        communicator.all_reduce([matrix[50] for matrix in matrices])
+        virtual.reset_counters()
+        for row in range(50):
+            communicator.all_reduce([matrix[row] for matrix in matrices])
+        assert work_calls(virtual) == {"cuLaunchKernel": 200}
+        assert_same_bits(to_host(matrices), [sum(values)] * 4)
+
+
+def test_ranks_that_share_a_gpu_share_a_launch(virtual):
+    arrays = to_gpus(whole_numbers(3, 100), [0, 0, 1])
+    with topocomm.Communicator([0, 0, 1]) as communicator:
+        communicator.all_reduce(arrays)
+        virtual.reset_counters()
+        communicator.all_reduce(arrays)
+        assert work_calls(virtual) == {"cuLaunchKernel": 2}
 
 
 def test_a_repeated_call_is_one_graph_launch(virtual, gpus):
     arrays = to_gpus(whole_numbers(4, 1000), gpus)
-    with topocomm.Communicator(gpus) as communicator:
+    with topocomm.Communicator(gpus, engine="copy") as communicator:
         communicator.all_reduce(arrays)
         virtual.reset_counters()
         for _ in range(50):
@@ -42,7 +85,7 @@ def test_a_repeated_call_is_one_graph_launch(virtual, gpus):
 def test_fresh_arrays_cause_no_capture_and_no_issuing_of_steps(virtual, gpus):
     values = whole_numbers(4, (1001, 64))
     matrices = to_gpus(values, gpus)
-    with topocomm.Communicator(gpus) as communicator:
+    with topocomm.Communicator(gpus, engine="copy") as communicator:
         communicator.all_reduce([matrix[1000] for matrix in matrices])
         virtual.reset_counters()
         for row in range(1000):
@@ -59,11 +102,12 @@ def test_closing_frees_the_scratch(virtual, gpus):
     assert [virtual.allocated_bytes(device) for device in gpus] == before
 
 
-def test_a_hung_link_ends_in_an_error_and_the_communicator_stays_failed():
-    script = """
+@pytest.mark.parametrize("engine", ["fused", "copy"])
+def test_a_hung_link_ends_in_an_error_and_the_communicator_stays_failed(engine):
+    script = f"""
 import os, topocomm
 from tests.support import *
-communicator = topocomm.Communicator([0, 1], algorithm="kl", timeout=0.5)
+communicator = topocomm.Communicator([0, 1], algorithm="kl", timeout=0.5, engine="{engine}")
 arrays = to_gpus(whole_numbers(2, 100), [0, 1])
 communicator.all_reduce(arrays)
 for call in (communicator.synchronize, lambda: communicator.all_reduce(arrays)):

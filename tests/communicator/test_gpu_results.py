@@ -17,6 +17,12 @@ from tests.support import (
 )
 from topocomm import Communicator
 
+
+@pytest.fixture(params=["fused", "copy"], autouse=True)
+def engine(request, monkeypatch):
+    monkeypatch.setenv("TOPOCOMM_ENGINE", request.param)
+
+
 # Each combination compiles its own kernels. These cover every width, and every way to combine.
 QUICK = [("float32", "sum"), ("float16", "avg"), (BFLOAT16, "sum"), ("int8", "min"), ("complex128", "prod")]
 

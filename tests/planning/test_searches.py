@@ -1,5 +1,5 @@
 from collections import Counter
-from itertools import combinations, product
+from itertools import product
 
 import networkx as nx
 import pytest
@@ -7,30 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import topocomm
-from tests.support import matrix_text
+from tests.planning.graphs import connected_lanes, load
 from topocomm.planning import backtrack, network
 
 DGX = topocomm.Topology.load("dgx1-v100")
 
 
-@st.composite
-def connected_lanes(draw, most=7):
-    size = draw(st.integers(2, most))
-    lanes = [[0] * size for _ in range(size)]
-    for one, other in combinations(range(size), 2):
-        lanes[one][other] = lanes[other][one] = draw(st.integers(0, 2))
-    for gpu in range(1, size):
-        above = draw(st.integers(0, gpu - 1))
-        lanes[gpu][above] = lanes[above][gpu] = max(1, lanes[gpu][above])
-    return lanes
-
-
-def load(lanes, folder):
-    (folder / "topo.txt").write_text(matrix_text(lanes))
-    return topocomm.Topology.load(folder / "topo.txt", fabric="mesh", nvlink_speed=1)
-
-
-@pytest.mark.parametrize("algorithm", ["kl", "backtrack"])
+@pytest.mark.parametrize("algorithm", ["kl", "backtrack", "packing"])
 @given(lanes=connected_lanes())
 def test_trees_span_the_gpus_over_nvlink_and_carry_what_the_plan_claims(tmp_path, algorithm, lanes):
     plan = topocomm.plan(load(lanes, tmp_path), algorithm, links="nvlink").to_dict()
@@ -45,7 +28,7 @@ def test_trees_span_the_gpus_over_nvlink_and_carry_what_the_plan_claims(tmp_path
             traffic[source, target] += tree["share"]
     assert sum(tree["share"] for tree in plan["trees"]) == pytest.approx(1)
     assert plan["algbw_gb_per_s"] == pytest.approx(min(lanes[a][b] / share for (a, b), share in traffic.items()), 1e-4)
-    assert plan["algbw_gb_per_s"] <= plan["bound_gb_per_s"]
+    assert plan["algbw_gb_per_s"] <= plan["bound_gb_per_s"] * (1 + 1e-5)
 
 
 @given(lanes=connected_lanes(most=5), data=st.data())

@@ -10,9 +10,9 @@ from topocomm.runtime import _native
 
 
 @pytest.fixture(params=_native.instruction_sets())
-def communicator(request):
+def communicator(request, monkeypatch):
+    monkeypatch.setattr(_native, "instruction_sets", lambda: (request.param,))
     with Communicator(["cpu"] * 3, deterministic=True) as communicator:
-        communicator._engine._instruction_set = request.param
         yield communicator
 
 

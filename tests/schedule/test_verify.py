@@ -5,53 +5,75 @@ from itertools import combinations
 import pytest
 
 import topocomm
-from topocomm.schedule.compiler import Compiler, Placement
-from topocomm.schedule.program import Reduce
+from tests.support import COLLECTIVES
+from topocomm.planning.planner import SHAPES
+from topocomm.schedule.compiler import draft
+from topocomm.schedule.placement import Placement
+from topocomm.schedule.program import Buffer
+from topocomm.schedule.transport import Transport
 from topocomm.schedule.verify import VerificationError, verify
 from topocomm.topology.presets import PRESETS
 
-
-def compiled(machine, deterministic=False, algorithm="tree", nbytes=16 << 20, collective="all_reduce"):
-    plan = topocomm.plan(machine, algorithm, nbytes=nbytes, collective=collective)
-    return Compiler(deterministic).staged(
-        plan, Placement(machine.gpus, 0 if plan.collective.rooted else None), 128 << 20
-    )[0]
+FRAGMENT = topocomm.Topology.load("dgx1-v100").select([0, 1, 2, 4, 7])
 
 
-@pytest.fixture(scope="module")
-def program():
-    return compiled(topocomm.Topology.load("dgx1-v100").select([0, 1, 2, 4]), nbytes=16 << 20, collective="reduce")
+def drafted(machine, transport=Transport.PUSH, algorithm="kl", **keywords):
+    plan = topocomm.plan(machine, algorithm, **keywords)
+    return draft(plan, Placement.of(plan), transport)
 
 
-def without(waits, index, wait):
-    return (*waits[:index], tuple(other for other in waits[index] if other != wait), *waits[index + 1 :])
+def replaced(program, index, **changes):
+    steps = list(program.steps)
+    steps[index] = steps[index]._replace(**changes)
+    return replace(program, steps=tuple(steps))
 
 
-@pytest.mark.parametrize("kind", ["waits", "carried"])
-def test_deleting_any_wait_is_caught(program, kind):
-    waits = getattr(program, kind)
-    deletions = [(index, wait) for index, each in enumerate(waits) for wait in each]
-    assert deletions
-    for index, wait in deletions:
-        with pytest.raises(VerificationError, match="races with"):
-            verify(replace(program, **{kind: without(waits, index, wait)}))
+@pytest.mark.parametrize("transport", [Transport.PUSH, Transport.PULL, Transport.COPY, Transport.ZERO_COPY])
+@pytest.mark.parametrize("collective", ["all_reduce", "reduce", "all_to_all"])
+def test_deleting_or_loosening_any_wait_is_caught(transport, collective):
+    program = drafted(FRAGMENT, transport, collective=collective)
+    verify(program)
+    assert program.waits
+    for wait in program.waits:
+        others = tuple(each for each in program.waits if each != wait)
+        # Where a rank waits for a peer at two distances, the nearer wait may cover the other.
+        if not any(each[:2] == wait[:2] and each.lag < wait.lag for each in others):
+            for looser in ([], [wait._replace(lag=wait.lag + 1)], [wait._replace(first=wait.first + 1)]):
+                with pytest.raises(VerificationError, match="races with"):
+                    verify(replace(program, waits=(*others, *looser)))
 
 
-def test_a_term_that_is_lost_or_counted_twice_is_caught(program):
+def test_too_little_scratch_and_a_step_run_too_early_are_caught():
+    program = drafted(FRAGMENT)
+    with pytest.raises(VerificationError, match="a later piece"):
+        verify(replace(program, ring=program.ring - 1))
     for index, step in enumerate(program.steps):
-        if isinstance(step, Reduce):
-            for picks in (slice(1, None), slice(None)):
-                extra = slice(0, 0 if picks.start else 1)
-                wrong = replace(
-                    step, sources=step.sources[picks] + step.sources[extra], terms=step.terms[picks] + step.terms[extra]
-                )
+        if any(slot.buffer is Buffer.SCRATCH for slot in step.sources):
+            with pytest.raises(VerificationError, match="races with"):
+                verify(replaced(program, index, stage=step.stage - 1))
+
+
+def test_a_term_that_is_lost_or_counted_twice_is_caught():
+    program = drafted(FRAGMENT)
+    for index, step in enumerate(program.steps):
+        if len(step.sources) > 1:
+            for sources, terms in ((step.sources[1:], step.terms[1:]), (step.sources * 2, step.terms * 2)):
                 with pytest.raises(VerificationError, match="terms"):
-                    verify(replace(program, steps=(*program.steps[:index], wrong, *program.steps[index + 1 :])))
+                    verify(replaced(program, index, sources=sources, terms=terms))
 
 
-def test_partial_sums_do_not_pass_for_deterministic(program):
+def test_data_that_goes_to_the_wrong_rank_is_caught():
+    program = drafted(FRAGMENT, algorithm="direct", collective="all_to_all")
+    for index, step in enumerate(program.steps):
+        if step.targets[0].buffer is Buffer.OUTPUT:
+            astray = step.targets[0]._replace(owner=(step.targets[0].owner + 1) % program.ranks)
+            with pytest.raises(VerificationError, match="not a result"):
+                verify(replaced(program, index, targets=(astray,)))
+
+
+def test_partial_sums_do_not_pass_for_deterministic():
     with pytest.raises(VerificationError, match="left to right"):
-        verify(replace(program, deterministic=True))
+        verify(replace(drafted(FRAGMENT), deterministic=True))
 
 
 def subsets(preset):
@@ -62,12 +84,15 @@ def subsets(preset):
     return [gpus, *(chooser.sample(gpus, chooser.randint(2, len(gpus))) for _ in range(20))]
 
 
-@pytest.mark.parametrize("most", [6, pytest.param(255, marks=pytest.mark.full)])
+@pytest.mark.parametrize("most", [4, pytest.param(255, marks=pytest.mark.full)])
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_verifier_accepts_every_allocation(preset, most):
-    machine, every = topocomm.Topology.load(preset), subsets(preset)
-    for number, subset in enumerate(random.Random(1).sample(every, min(most, len(every)))):
-        for algorithm in ("kl", "backtrack"):
-            program = compiled(machine.select(subset), deterministic=number % 3 == 0, algorithm=algorithm)
-            assert program.ranks == len(subset)
-            verify(program)
+    machine, every, chooser = topocomm.Topology.load(preset), subsets(preset), random.Random(preset)
+    for subset in chooser.sample(every, min(most, len(every))):
+        for algorithm in SHAPES:
+            for collective in ("all_reduce", chooser.choice(COLLECTIVES)):
+                transport, deterministic = chooser.choice(list(Transport)), chooser.random() < 0.3
+                keywords = {"collective": collective, "deterministic": deterministic, "root": len(subset) // 2}
+                program = drafted(machine.select(subset), transport, algorithm, **keywords)
+                assert program.ranks == len(subset)
+                verify(program, lanes_run_at_once=transport is not Transport.SHARED)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from topocomm.cli import bench, launch, pick, plan, predict, topo
-from topocomm.errors import CollectiveTimeoutError, TopocommError
+from topocomm.errors import CollectiveTimeoutError, PeerLostError, TopocommError
 from topocomm.text import printable
 from topocomm.version import VERSION
 
@@ -45,4 +45,4 @@ def main(arguments: list[str] | None = None) -> None:
             # The GPUs are stuck, and a normal exit would wait for them while freeing their memory.
             sys.stdout.flush()
             os._exit(1)
-        sys.exit(2)
+        sys.exit(1 if isinstance(error, PeerLostError) else 2)

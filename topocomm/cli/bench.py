@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from topocomm import settings
 from topocomm.cli import options
 
 
@@ -20,10 +21,11 @@ def bench(
     checked: Annotated[int, typer.Option("-c", "--check", min=0, help="Checked calls, each on new data.")] = 1,
     op: Annotated[str, typer.Option("-o", "--op", metavar="OP", help="sum, avg, min, max, prod or all.")] = "sum",
     datatype: Annotated[str, typer.Option("-d", "--datatype", metavar="TYPE", help="Such as half, or all.")] = "float",
-    root: Annotated[int, typer.Option("-r", "--root", help="For reduce and broadcast.")] = 0,
+    root: Annotated[int, typer.Option("-r", "--root", help="For a collective that has one.")] = 0,
     path: Annotated[str | None, typer.Option("-J", "--output_file", metavar="FILE", help="Save JSON too.")] = None,
     device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Default: the GPUs, if there are any.")] = None,
     algorithm: Annotated[str | None, typer.Option(metavar="A,B", help="One or several. Default: auto.")] = None,
+    engine: Annotated[str | None, typer.Option(metavar="fused|copy", help="On GPUs. Default: fused.")] = None,
     collective: options.CollectiveFlag = "all_reduce",
     deterministic: options.DeterministicFlag = False,
     as_json: options.JsonFlag = False,
@@ -32,16 +34,17 @@ def bench(
     from topocomm.cli import bench_run, bench_setup, output
     from topocomm.tuning.measure import Rounds
 
-    cases = bench_setup.cases(collective, bench_setup.sizes(least, most, factor, step), datatype, op, root)
+    sizes = bench_setup.sizes(least, most, factor, step)
     if path is not None:
         output.check_writable(path)
-    devices, machine = bench_setup.ranks(device, ranks, flags)
-    algorithms = [None] if algorithm is None else [name.strip() for name in algorithm.split(",")]
-    rounds = Rounds(timed, warm_up, checked)
-    document = bench_run.run(cases, devices, machine, algorithms, deterministic or None, rounds, table=not as_json)
-    if as_json:
+    size, on_host, open_bench = bench_setup.opener(device, ranks, flags, engine, deterministic or None)
+    cases = bench_setup.cases(collective, sizes, datatype, op, root, size)
+    bench_setup.check_host_memory(max(case.nbytes for case in cases), 2 * size if on_host else 2)
+    algorithms = list(dict.fromkeys(name.strip() for name in (algorithm or settings.algorithm()).split(",")))
+    document, speaks = bench_run.run(cases, open_bench, algorithms, Rounds(timed, warm_up, checked), table=not as_json)
+    if as_json and speaks:
         output.write(output.as_json(document), None)
-    if path is not None:
+    if path is not None and speaks:
         output.write(output.as_json(document), path)
     if any(row["wrong"] for row in document["rows"]):
         raise typer.Exit(1)

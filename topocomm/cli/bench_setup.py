@@ -2,19 +2,20 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from topocomm import settings
+from topocomm import job, settings
 from topocomm.cli import options
+from topocomm.cli.bench_rigs import Bench, Launched, OneProcess
 from topocomm.collectives import Collective
 from topocomm.communicator.devices import Device, has_gpus, seat
-from topocomm.errors import ArgumentError, ArgumentTypeError, DeviceError, TopologyError
+from topocomm.errors import ArgumentError, ArgumentTypeError, TopologyError
 from topocomm.runtime import arithmetic
 from topocomm.runtime.cuda import api
-from topocomm.text import check_choice, counted, format_size, listing, parse_size
+from topocomm.text import check_choice, checked_root, counted, format_size, listing, parse_size
 from topocomm.topology.layout import MAX_GPUS
 from topocomm.topology.machine import Topology
 from topocomm.tuning.measure import Case
@@ -46,7 +47,7 @@ def sizes(least: str | None, most: str | None, factor: int, step: str | None) ->
     return found
 
 
-def cases(collective: str, nbytes: Sequence[int], datatype: str, op: str, root: int) -> list[Case]:
+def cases(collective: str, nbytes: Sequence[int], datatype: str, op: str, root: int, ranks: int) -> list[Case]:
     """`all` skips the combinations that do not exist; naming one is an error."""
     check_choice("collective", collective, tuple(Collective))
     check_choice("type", datatype, (*_NCCL_NAMES, *_DTYPES, "all"))
@@ -61,16 +62,48 @@ def cases(collective: str, nbytes: Sequence[int], datatype: str, op: str, root: 
                 if "all" in (datatype, op):
                     continue
                 raise
-            found += [Case(kind, each, root, dtype, size // dtype.itemsize) for size in nbytes]
+            found += [
+                Case(kind, each, checked_root(root, ranks), dtype, size // dtype.itemsize // kind.parts(ranks), ranks)
+                for size in nbytes
+            ]
     return found
 
 
-def ranks(device: str | None, count: int | None, flags: options.MachineFlags) -> tuple[list[Device], Topology | None]:
+def opener(
+    device: str | None, count: int | None, flags: options.MachineFlags, engine: str | None, deterministic: bool | None
+) -> tuple[int, bool, Callable[[str], Bench]]:
+    """The number of ranks, whether they are on the host, and what opens their communicator for an algorithm."""
+    launched = job.current()
     if device is None:
         device = "cuda" if has_gpus() else "cpu"
-        if device == "cpu":
+        if device == "cpu" and not (launched and launched.rank):
             print("topocomm: no GPU was found, so this runs on host memory.", file=sys.stderr)
     check_choice("device", device, ("cpu", "cuda"))
+    if launched is None or launched.size == 1:
+        devices, machine = _ranks(device, count, flags)
+        return (
+            len(devices),
+            device == "cpu",
+            lambda name: OneProcess(devices, engine, topology=machine, algorithm=name, deterministic=deterministic),
+        )
+    if count not in (None, 1) or engine == "copy":
+        raise ArgumentError(
+            f"Under {launched.launcher} each process is one rank, and runs the fused engine. Leave out -g and --engine."
+        )
+    own = device
+    if device == "cuda" and flags.gpus is not None:
+        ordinals, machine = _on_gpus(launched.size, flags)
+        own = f"cuda:{ordinals[launched.local_rank % len(ordinals)]}"
+    else:
+        machine = None if flags == options.MachineFlags() else flags.load()
+    return (
+        launched.size,
+        device == "cpu",
+        lambda name: Launched(own, topology=machine, algorithm=name, deterministic=deterministic),
+    )
+
+
+def _ranks(device: str, count: int | None, flags: options.MachineFlags) -> tuple[list[Device], Topology | None]:
     if count is not None and count > MAX_GPUS:
         raise ArgumentError(f"-g is {count}. A communicator has at most {MAX_GPUS} ranks.")
     flags = replace(flags, topology=flags.topology or settings.topology())

@@ -117,7 +117,9 @@ def _pairs(text: str) -> list[tuple[int, int]]:
     return [(int(match[1]), int(match[2])) for match in matches if match]
 
 
-def _rows(machine: "Topology", algorithms: list[str], buckets: "list[Bucket]", alone: float) -> Iterator[dict[str, Any]]:
+def _rows(
+    machine: "Topology", algorithms: list[str], buckets: "list[Bucket]", alone: float
+) -> Iterator[dict[str, Any]]:
     from functools import cache, partial
 
     from topocomm.planning.planner import Planner
@@ -160,8 +162,8 @@ def _report(document: dict[str, Any], algorithms: list[str]) -> "Iterator[Render
     best = max(lines[-1], key=lambda row: row["speedup"])
     exposed = best["step_ms"] - document["step_ms"]
     yield (
-        f"\nOn {best['count']} GPUs with {best['algorithm']}, all-reduce takes {best['communication_ms']:.1f} ms a step, "
-        f"of which {exposed:.1f} ms are not hidden behind the backward pass."
+        f"\nOn {best['count']} GPUs with {best['algorithm']}, all-reduce takes {best['communication_ms']:.1f} ms a "
+        f"step, of which {exposed:.1f} ms are not hidden behind the backward pass."
     )
     if document["assumptions"]:
         yield "\nAssumed about the machine:"

@@ -64,7 +64,9 @@ class Caller:
             with self._checking(circle, collective):
                 outputs = None if out is None else [out]
                 request = circle.reception.request(collective, op, rank, [view], view, rows, outputs, [handle])
-            result = request.results[0] if collective.splits or collective.concatenates else array if out is None else out
+            result = (
+                request.results[0] if collective.splits or collective.concatenates else array if out is None else out
+            )
             pending = self._start(circle, collective, request, description, handle, async_op)
             if counts is None and not async_op and (out is not None or result is array):
                 self._remember(circle, (collective, op, root, array, out), request, description)
@@ -156,7 +158,9 @@ class Caller:
             finally:
                 circle.team.core.queued = circle.background.is_busy
 
-    def _exchange(self, joined: Membership, description: Description, own: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    def _exchange(
+        self, joined: Membership, description: Description, own: np.ndarray[Any, Any]
+    ) -> np.ndarray[Any, Any]:
         hosts, rows = joined.hosts, [len(own)] * joined.board.size
         view = hosts.reception.view(own, 0, 0)
         request = hosts.reception.request(Collective.ALL_GATHER, "sum", None, [view], view, rows, None, [0])
@@ -186,9 +190,16 @@ class Caller:
             return circle.run_later(request, description, stream)
         return circle.background.submit(run)
 
-    def _remember(self, circle: Circle, key: tuple[Any, Any, Any, Any, Any], request: Request, description: Description) -> None:
+    def _remember(
+        self, circle: Circle, key: tuple[Any, Any, Any, Any, Any], request: Request, description: Description
+    ) -> None:
         collective, _, _, array, out = key
-        if self._on_gpus or self._trace or not any(request.message.counts) or type(array if out is None else out) is not np.ndarray:
+        if (
+            self._on_gpus
+            or self._trace
+            or not any(request.message.counts)
+            or type(array if out is None else out) is not np.ndarray
+        ):
             return
         source, target = (0 if view is None else view.size * view.dtype.itemsize for view in request.views)
         may_be_one = not collective.splits and not collective.concatenates

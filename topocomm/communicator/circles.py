@@ -26,7 +26,10 @@ _NO_ARRAY = 2**63 - 1
 
 def _with_plan(description: Description, program: Program, pieces: int = 0) -> Description:
     """Every rank plans for itself, so that no call waits for a plan to be sent. This makes sure that they agree."""
-    return {**description, "plan": hashlib.blake2b(f"{program.fingerprint} {pieces}".encode(), digest_size=6).hexdigest()}
+    return {
+        **description,
+        "plan": hashlib.blake2b(f"{program.fingerprint} {pieces}".encode(), digest_size=6).hexdigest(),
+    }
 
 
 class Circle:
@@ -43,7 +46,10 @@ class Circle:
 
     def call(self, request: Request, description: Description) -> _native.Call:
         core, message = self.team.core, request.message
-        in_heap = (not axes and (not address or 0 <= address - core.heap < core.heap_bytes) for address, axes in request.regions)
+        in_heap = (
+            not axes and (not address or 0 <= address - core.heap < core.heap_bytes)
+            for address, axes in request.regions
+        )
         is_shared = bool(core.heap) and message.nbytes >= rounds.LONG_BYTES and all(in_heap)
 
         def prepare() -> _native.Call:
@@ -90,7 +96,9 @@ class GpuCircle(Circle):
             )
 
         self.engine.check()
-        call, prepared, zero_copy = self._prepared.get((message, captured, bool(places), *description.values()), prepare)
+        call, prepared, zero_copy = self._prepared.get(
+            (message, captured, bool(places), *description.values()), prepare
+        )
         team.core.agree(call, *places)
         size = len(team.ranks)
         regions = [UNWANTED] * (2 * size)
@@ -101,7 +109,9 @@ class GpuCircle(Circle):
                 if all(each[0] >= 0 for each in theirs):
                     prepared = zero_copy
                     for index in prepared.launches[0].arrays:
-                        if (member := index % size) != team.member and (place := theirs[member][index // size]) != _NO_ARRAY:
+                        if (member := index % size) != team.member and (
+                            place := theirs[member][index // size]
+                        ) != _NO_ARRAY:
                             regions[index] = (self._peers.address_of(member, place), ())
             return self.engine.start(prepared, request.views, regions, [stream], blocking, captured)
         except BaseException:
@@ -122,5 +132,8 @@ class GpuCircle(Circle):
     def _places(self, request: Request) -> Sequence[int]:
         if self._peers is None or self._peers.heap.is_empty:
             return ()
-        places = [None if axes else self._peers.place_of(address) if address else _NO_ARRAY for address, axes in request.regions]
+        places = [
+            None if axes else self._peers.place_of(address) if address else _NO_ARRAY
+            for address, axes in request.regions
+        ]
         return [place for place in places if place is not None] if None not in places else ()

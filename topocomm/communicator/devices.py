@@ -63,7 +63,9 @@ class Seating:
         log.info("%s as GPUs %s of %s", counted(len(self.gpus), "rank"), listing(self.gpus), self.topology.name)
 
     def without_access(self, devices: tuple[int, int]) -> "Seating":
-        on_one, on_other = ({g for g, each in zip(self.gpus, self.ordinals or (), strict=True) if each == d} for d in devices)
+        on_one, on_other = (
+            {g for g, each in zip(self.gpus, self.ordinals or (), strict=True) if each == d} for d in devices
+        )
         refused = {pair(one, other) for one in on_one for other in on_other}
         return replace(self, topology=without_peer_access(self.topology, refused))
 

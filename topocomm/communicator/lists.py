@@ -71,7 +71,9 @@ def _rows(collective: Collective, views: Sequence[View], counts: Any, ranks: int
     if collective is Collective.ALL_TO_ALL and counts is not None and _is_nested(counts):
         if len(counts) != ranks:
             raise MismatchError(f"counts has {counted(len(counts), 'list')} for {counted(ranks, 'rank')}.")
-        splits = [shapes.split(v.shape, shapes.row_counts(own, ranks), ranks) for v, own in zip(views, counts, strict=True)]
+        splits = [
+            shapes.split(v.shape, shapes.row_counts(own, ranks), ranks) for v, own in zip(views, counts, strict=True)
+        ]
         return [rows for each in splits for rows in each]
     stated = None if counts is None else shapes.row_counts(counts, ranks)
     if collective.splits:

@@ -92,7 +92,9 @@ class Communicator:
             self._engine = LocalFusedEngine(ordinals, seating.hosts, intake, options.timeout)
             self._transport = Transport.PUSH
         elif engine == "fused":
-            raise ArgumentError("A GPU has fewer multiprocessors than ranks, so it cannot hold them. Use engine='copy'.")
+            raise ArgumentError(
+                "A GPU has fewer multiprocessors than ranks, so it cannot hold them. Use engine='copy'."
+            )
         else:
             self._engine, self._transport = CopyEngine(ordinals, seating.hosts, intake), Transport.COPY
         self._closed = False
@@ -200,7 +202,9 @@ class Communicator:
             self._check_usable()
             if self._seating.ordinals is None:
                 return [np.empty(shape, dtype) for _ in range(self.size)]
-            return [self._heaps.setdefault(each, DeviceHeap(each)).empty(shape, dtype) for each in self._seating.ordinals]
+            return [
+                self._heaps.setdefault(each, DeviceHeap(each)).empty(shape, dtype) for each in self._seating.ordinals
+            ]
 
     def synchronize(self) -> None:
         """Waits until every call so far has finished, and raises what went wrong on the GPUs."""
@@ -280,10 +284,14 @@ class Communicator:
         message, views, regions, _ = request
         transport, captured = self._transport, self._reception.intake.are_captured(streams)
         if captured and transport is Transport.COPY:
-            raise ArgumentError("A stream is being captured, and the copy engine is a graph itself. Use engine='fused'.")
+            raise ArgumentError(
+                "A stream is being captured, and the copy engine is a graph itself. Use engine='fused'."
+            )
         if self._heaps and transport is Transport.PUSH and self._are_addressable(request):
             transport = Transport.ZERO_COPY
-        prepared = self._prepared.get((message, transport, captured), lambda: self._prepare(message, transport, captured))
+        prepared = self._prepared.get(
+            (message, transport, captured), lambda: self._prepare(message, transport, captured)
+        )
         try:
             return self._engine.start(prepared, views, regions, streams, blocking, captured)
         except (CollectiveTimeoutError, DeviceError) as error:
@@ -291,7 +299,11 @@ class Communicator:
             raise
 
     def _are_addressable(self, request: Request) -> bool:
-        return all(view.dense and self._heaps[view.device or 0].find(view.address) for view in request.views if view and view.size)
+        return all(
+            view.dense and self._heaps[view.device or 0].find(view.address)
+            for view in request.views
+            if view and view.size
+        )
 
     def _prepare(self, message: Message, transport: Transport, captured: bool) -> Any:
         while True:

@@ -42,7 +42,11 @@ _PAIR_CHANNELS = 8
 
 def join(meeting: Meeting, device: int | None, topology: Topology | Source | None, options: Options) -> "Membership":
     """Rank 0 reads the machine, for all."""
-    choices = {"device": "cpu" if device is None else "cuda", "algorithm": options.algorithm, "deterministic": options.deterministic}
+    choices = {
+        "device": "cpu" if device is None else "cuda",
+        "algorithm": options.algorithm,
+        "deterministic": options.deterministic,
+    }
     own = {
         "choices": choices,
         "cpus": sorted(os.sched_getaffinity(0)),
@@ -84,7 +88,9 @@ def _seating(meeting: Meeting, gpus: Sequence[Any], topology: Topology | Source 
         else:
             # Ordinals mean nothing in another process.
             numbers = {address: number for number, address in enumerate(sorted({address for address, _, _ in gpus}))}
-            machine, ids = devices.locate([Identity(address, name, numbers[address]) for address, name, _ in gpus], machine)
+            machine, ids = devices.locate(
+                [Identity(address, name, numbers[address]) for address, name, _ in gpus], machine
+            )
             seating = Seating(None, devices.with_peer_access(machine, lambda two: True), ids)
         seating.announce()
         found = [seating.topology.to_dict(), seating.gpus, seating.is_one_memory]
@@ -141,7 +147,9 @@ class Membership:
     def leave(self) -> None:
         """Ends what is still running, rather than waiting for it."""
         if any(circle.background.is_busy for circle in self.circles):
-            self.board.fail(PeerLostError(f"Rank {self.board.rank} left with calls unfinished. Their outputs are undefined."))
+            self.board.fail(
+                PeerLostError(f"Rank {self.board.rank} left with calls unfinished. Their outputs are undefined.")
+            )
         self.board.declare(Standing.CLOSING)
         for circle in self.circles:
             with suppress(TopocommError):
@@ -173,7 +181,9 @@ class GpuMembership(Membership):
         self._leaving = threading.Event()
         with api.guarded("setting up"):
             try:
-                cards = meeting.exchange([peers.allocate().hex(), api.multiprocessors(device), Identity.of(device).bus_id])
+                cards = meeting.exchange(
+                    [peers.allocate().hex(), api.multiprocessors(device), Identity.of(device).bus_id]
+                )
                 self._channels = min(MAX_CHANNELS, *(multiprocessors for _, multiprocessors, _ in cards))
                 problems = {rank: self._open(rank, *card) for rank, card in enumerate(cards) if rank != board.rank}
                 refusals = meeting.exchange({rank: problem for rank, problem in problems.items() if problem})
@@ -220,7 +230,10 @@ class GpuMembership(Membership):
                 # Each NUMA node's reductions fall to its first rank.
                 first_rank = {graph.nearest_host(gpu): rank for rank, gpu in reversed(list(enumerate(seating.gpus)))}
                 hosts = [host for host in seating.hosts if first_rank[host] == team.member]
-                wires, share = peers.wiring(), Share({team.member: peers.device}, hosts, self._channels, TABLE_ROOM_BYTES)
+                wires, share = (
+                    peers.wiring(),
+                    Share({team.member: peers.device}, hosts, self._channels, TABLE_ROOM_BYTES),
+                )
             else:
                 is_direct = len(set(seating.gpus)) == 1 or graph.is_direct(*seating.gpus)
                 sender, receiver = team.ranks

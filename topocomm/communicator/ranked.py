@@ -90,7 +90,9 @@ class ProcessCommunicator:
         """The GPUs and links that the plans are made for."""
         return self._seating.topology
 
-    def all_reduce(self, array: Any, op: str = "sum", *, out: Any = None, stream: Any = None, async_op: bool = False) -> Any:
+    def all_reduce(
+        self, array: Any, op: str = "sum", *, out: Any = None, stream: Any = None, async_op: bool = False
+    ) -> Any:
         """Gives every rank the `sum`, `avg`, `min`, `max` or `prod` of all the arrays, with the same bits."""
         if stream is None and not async_op and self._repeat(_ALL_REDUCE, op, None, array, out):
             return array if out is None else out
@@ -104,7 +106,9 @@ class ProcessCommunicator:
             return array if out is None else out
         return self._call(_REDUCE, array, op, root, None, out, stream, async_op)
 
-    def broadcast(self, array: Any, root: int = 0, *, out: Any = None, stream: Any = None, async_op: bool = False) -> Any:
+    def broadcast(
+        self, array: Any, root: int = 0, *, out: Any = None, stream: Any = None, async_op: bool = False
+    ) -> Any:
         """Gives every rank a copy of the root's array."""
         if stream is None and not async_op and self._repeat(_BROADCAST, "sum", root, array, out):
             return array if out is None else out
@@ -119,13 +123,27 @@ class ProcessCommunicator:
         return self._call(_ALL_GATHER, array, "sum", None, counts, out, stream, async_op)
 
     def gather(
-        self, array: Any, root: int = 0, *, counts: Any = None, out: Any = None, stream: Any = None, async_op: bool = False
+        self,
+        array: Any,
+        root: int = 0,
+        *,
+        counts: Any = None,
+        out: Any = None,
+        stream: Any = None,
+        async_op: bool = False,
     ) -> Any:
         """Gives only `root` the concatenation, and the other ranks None."""
         return self._call(_GATHER, array, "sum", root, counts, out, stream, async_op)
 
     def reduce_scatter(
-        self, array: Any, op: str = "sum", *, counts: Any = None, out: Any = None, stream: Any = None, async_op: bool = False
+        self,
+        array: Any,
+        op: str = "sum",
+        *,
+        counts: Any = None,
+        out: Any = None,
+        stream: Any = None,
+        async_op: bool = False,
     ) -> Any:
         """Reduces the arrays, and gives each rank its rows of the result: as many as `counts` says, or an even part."""
         if stream is None is counts and not async_op and self._repeat(_REDUCE_SCATTER, op, None, array, out):
@@ -133,7 +151,14 @@ class ProcessCommunicator:
         return self._call(_REDUCE_SCATTER, array, op, None, counts, out, stream, async_op)
 
     def scatter(
-        self, array: Any, root: int = 0, *, counts: Any = None, out: Any = None, stream: Any = None, async_op: bool = False
+        self,
+        array: Any,
+        root: int = 0,
+        *,
+        counts: Any = None,
+        out: Any = None,
+        stream: Any = None,
+        async_op: bool = False,
     ) -> Any:
         """Gives each rank its rows of the root's array. The others pass one like it, or None and their `out`."""
         if stream is None is counts and not async_op and self._repeat(_SCATTER, "sum", root, array, out):
@@ -161,16 +186,23 @@ class ProcessCommunicator:
         return self._caller.barrier(async_op)
 
     def split(self, color: int | None, key: int = 0) -> "ProcessCommunicator | None":
-        """A new communicator of the ranks with this `color`, in the order of their `key`. A color of None joins none."""
+        """A new communicator of the ranks with this `color`, in the order of their `key`. None joins none."""
         own = [color is not None, whole_number("color", color or 0), whole_number("key", key)]
         if not all(-(2**63) <= each < 2**63 for each in own):
             raise ArgumentError(f"color is {color} and key is {key}. Each must fit 64 bits.")
-        chosen, name = self._caller.exchange("split", np.array([own], np.int64)).tolist(), f"{self._key}/{next(self._splits)}/{color}"
+        chosen, name = (
+            self._caller.exchange("split", np.array([own], np.int64)).tolist(),
+            f"{self._key}/{next(self._splits)}/{color}",
+        )
         if color is None:
             return None
-        ranks = sorted((rank for rank in range(self._size) if chosen[rank][:2] == own[:2]), key=lambda rank: chosen[rank][2])
+        ranks = sorted(
+            (rank for rank in range(self._size) if chosen[rank][:2] == own[:2]), key=lambda rank: chosen[rank][2]
+        )
         seating = self._seating
-        machine = None if seating.is_one_memory else seating.topology.select(dict.fromkeys(seating.gpus[r] for r in ranks))
+        machine = (
+            None if seating.is_one_memory else seating.topology.select(dict.fromkeys(seating.gpus[r] for r in ranks))
+        )
         with Meeting(name, ranks.index(self._rank), len(ranks), self._options.timeout) as meeting:
             return ProcessCommunicator(membership.join(meeting, self._ordinal, machine, self._options), name)
 

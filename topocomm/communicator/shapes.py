@@ -44,9 +44,6 @@ def arrange(collective: Collective, ranks: int, shape: Shape, rows: Sequence[int
     """`shape` is that of any input, and `rows` has each segment's length on axis 0."""
     if not collective.splits and not collective.concatenates:
         return Arrangement((math.prod(shape),), (shape,) * ranks)
-    if not collective.splits:
-        lengths = [sum(rows)] * ranks
-    else:
-        lengths = [sum(rows[rank::ranks]) for rank in range(ranks)]
+    lengths = [sum(rows[rank::ranks] if collective.splits else rows) for rank in range(ranks)]
     row = shape[1:]
     return Arrangement(tuple(each * math.prod(row) for each in rows), tuple((each, *row) for each in lengths))

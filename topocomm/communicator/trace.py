@@ -49,7 +49,9 @@ class Trace:
             raise
         finally:
             times = {"ts": started / 1e3, "dur": (time.monotonic_ns() - started) / 1e3}
-            self._add({"name": name, "ph": "X", "pid": self._rank, "tid": threading.get_native_id(), **times, "args": details})
+            self._add(
+                {"name": name, "ph": "X", "pid": self._rank, "tid": threading.get_native_id(), **times, "args": details}
+            )
 
     def close(self) -> None:
         with self._lock:

@@ -54,7 +54,9 @@ class Network:
     def derated(self, efficiency: Efficiency) -> "Network":
         """The same network, on which a transfer counts for as many bytes as it keeps a link busy for."""
         network = copy.copy(self)
-        network._weights = {edge: [1 / efficiency(link, route) for link in route] for edge, route in self.routes.items()}
+        network._weights = {
+            edge: [1 / efficiency(link, route) for link in route] for edge, route in self.routes.items()
+        }
         return network
 
     def crossings(self, edges: Sequence[Edge]) -> Vector:

@@ -39,7 +39,7 @@ class Planner:
         self._plans = cache(self._search)
 
     def plans(self, algorithm: str, demand: Demand, for_size: Efficiency | None = None) -> list[Plan]:
-        """`for_size` adds plans with less bandwidth but less latency, and packs at the rates that links really reach."""
+        """`for_size` adds plans with less bandwidth but less latency, and packs at the links' real rates."""
         names = {"auto": SHAPES, "tree": TREE_SEARCHES}.get(algorithm, (algorithm,))
         if len(names) > 1 and len(demand.gpus) > _MOST_GPUS_FOR_ALL:
             names = tuple(name for name in names if name in ("direct", "packing"))

@@ -74,7 +74,9 @@ class Shares:
     def used(self) -> list[tuple[Column, float]]:
         """The columns of the last solution, each with its rate."""
         least = _NEGLIGIBLE * self.rate / self._unit
-        return [(column, rate) for column, rate in zip(self._columns, self._rates.tolist(), strict=False) if rate > least]
+        return [
+            (column, rate) for column, rate in zip(self._columns, self._rates.tolist(), strict=False) if rate > least
+        ]
 
     def allow_only(self, columns: Iterable[Column]) -> None:
         limits = np.zeros(len(self._columns))

@@ -100,7 +100,10 @@ class NcclEstimate:
             self._plan(trees=trees, network=links, variant=variant),
             max(busy.values(), default=0),
             [
-                (each.launch_seconds + hops * (each.nvlink_hop_seconds if nvlink else each.pcie_hop_seconds), each.payload)
+                (
+                    each.launch_seconds + hops * (each.nvlink_hop_seconds if nvlink else each.pcie_hop_seconds),
+                    each.payload,
+                )
                 for each in ([_SIMPLE] if only_simple else [_LL, _SIMPLE, *[_LL128] * has_ll128])
             ],
         )
@@ -119,11 +122,17 @@ class NcclEstimate:
 def _networks(topology: Topology) -> list[Network]:
     """NVLink alone; also by way of one GPU in between; also everything else."""
     every = network.every_pair(topology).routes
-    direct = {edge: route for edge, route in every.items() if graph_of(topology).lanes(*edge) and costs.is_nvlink(route)}
+    direct = {
+        edge: route for edge, route in every.items() if graph_of(topology).lanes(*edge) and costs.is_nvlink(route)
+    }
     relayed: dict[Edge, Route] = {}
     for source, target in permutations(topology.gpus, 2):
         if (source, target) not in direct:
-            ways = [direct[source, gpu] + direct[gpu, target] for gpu in topology.gpus if {(source, gpu), (gpu, target)} <= direct.keys()]
+            ways = [
+                direct[source, gpu] + direct[gpu, target]
+                for gpu in topology.gpus
+                if {(source, gpu), (gpu, target)} <= direct.keys()
+            ]
             if ways:
                 relayed[source, target] = max(ways, key=lambda route: min(link.bytes_per_second for link in route))
     tiers = [direct, direct | relayed, {**every, **relayed}]

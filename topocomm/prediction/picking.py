@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 from topocomm.errors import ArgumentError, TopologyError
@@ -39,7 +39,7 @@ class Picker:
         self._traits: dict[str, tuple[float, ...]] = {}
         for gpu, chain in self._chains.items():
             socket, numa_node, own = chain[0], chain[1], chain[-1]
-            self._traits |= {below: (rate(above, below),) for above, below in zip(chain, chain[1:], strict=False)}
+            self._traits |= {below: (rate(above, below),) for above, below in pairwise(chain)}
             self._traits[socket] = (sockets.index(socket) if len(sockets) > 2 else 0,)
             self._traits[numa_node] += (rate(numa_node, graph.memory(numa_node)),)
             self._traits[own] += (rate(own, NVSWITCH), rate(own, graph.numa_node(gpu)))

@@ -44,6 +44,7 @@ class Call:
         lane: _Lane = ...,
         starts_early: bool = ...,
         is_long: bool = ...,
+        size_class: int = ...,
         tiles: _Tiles | None = ...,
         /,
     ) -> Call: ...

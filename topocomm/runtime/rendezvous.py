@@ -102,7 +102,9 @@ class Meeting:
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise
-                raise ArgumentError("Another rank 0 of this job is waiting for its peers. Give each job its own TOPOCOMM_JOB.") from None
+                raise ArgumentError(
+                    "Another rank 0 of this job is waiting for its peers. Give each job its own TOPOCOMM_JOB."
+                ) from None
             listener.listen(self.size)
 
             def all_came() -> bool:
@@ -161,7 +163,9 @@ class Meeting:
         while not is_over():
             waited = time.monotonic() - started
             if waited > self._timeout + (_GRACE_SECONDS if is_relayed else 0):
-                raise CollectiveTimeoutError(f"Setting up: {plural('rank', absent())} did not come in {self._timeout:g} s.")
+                raise CollectiveTimeoutError(
+                    f"Setting up: {plural('rank', absent())} did not come in {self._timeout:g} s."
+                )
             if waited > warning_after(self._timeout) and not warned and not is_relayed:
                 warned = True
                 message = "Rank %d has waited %.3g s for %s to set up the communicator."

@@ -10,6 +10,7 @@ from topocomm.schedule.program import Buffer, Lane, Program, Slot, Step
 from topocomm.schedule.tiling import Tiling
 
 _HEADER, _STEP, _OPERAND, _WAIT = map(struct.Struct, ("2q11i4x", "2q2i2hi", "QI2hif", "Q3i2h"))
+_WARM = 1
 
 
 class Pause(NamedTuple):
@@ -46,25 +47,30 @@ class TableWriter(NamedTuple):
     half: int
     # The number by which the reader of the table knows an array.
     array: Callable[[Slot], int]
-    # Slots that trade places each time they are used, and whether outputs bypass the cache.
+    # For CPUs: slots on top of others, slots that trade places each time, and whether outputs are streamed.
+    overlays: Mapping[Slot, Slot] = MappingProxyType({})
     twins: Mapping[Slot, Slot] = MappingProxyType({})
     streams_outputs: bool = False
 
-    def write(
-        self, owner: int, pauses: Sequence[Pause] = (), flag: Callable[[int, int], int] | None = None
-    ) -> bytes:
+    def write(self, owner: int, pauses: Sequence[Pause] = (), flag: Callable[[int, int], int] | None = None) -> bytes:
         """`flag(poster, waiter)` is an address. Without it, each lane has one flag that all the others read."""
-        tiling, steps, operands = self.tiling, [], []
+        tiling, steps, operands = self.tiling, list[bytes](), list[bytes]()
         # The latest stage first: it reads what the others have just written.
         for step in sorted(self.program.lanes.get(Lane(owner, owner), ()), key=lambda step: -step.stage):
             if length := tiling.spans[step.chunk].length:
-                sizes = (len(step.sources), len(step.targets), self.message.arithmetic.divisor(step, self.program.ranks))
+                sizes = (
+                    len(step.sources),
+                    len(step.targets),
+                    self.message.arithmetic.divisor(step, self.program.ranks),
+                )
                 steps.append(_STEP.pack(length, tiling.slices[step.chunk], step.stage, len(operands), *sizes))
                 weights = [*self.message.arithmetic.weights(step), *[0] * len(step.targets)]
                 for slot, weight in zip((*step.sources, *step.targets), weights, strict=True):
                     operands.append(_OPERAND.pack(*self._operand(step, slot), weight))
         own = [pause for pause in pauses if pause.waiter == owner]
-        waits = [_WAIT.pack(flag(p.other, owner) if flag else 0, p.first, p.end, p.lag, p.calls_back, p.other) for p in own]
+        waits = [
+            _WAIT.pack(flag(p.other, owner) if flag else 0, p.first, p.end, p.lag, p.calls_back, p.other) for p in own
+        ]
         theirs = [pause for pause in pauses if pause.other == owner]
         posts = [flag(owner, waiter) for waiter in dict.fromkeys(pause.waiter for pause in theirs)] if flag else []
         rounds = rounds_of(self.program, owner, tiling.pieces)
@@ -78,7 +84,7 @@ class TableWriter(NamedTuple):
             rounds.start,
             max([rounds.stop, *(pause.end for pause in own)]),
             max([pause.end - pause.lag for pause in theirs], default=0),
-            *map(len, (steps, operands, waits, posts)),
+            *(len(steps), len(operands), len(waits), len(posts)),
         )
         return b"".join([header, *steps, *operands, *waits, struct.pack(f"{len(posts)}Q", *posts)])
 
@@ -90,5 +96,14 @@ class TableWriter(NamedTuple):
         if slot.buffer is not Buffer.SCRATCH:
             is_streamed = self.streams_outputs and slot.buffer is Buffer.OUTPUT
             return self.tiling.spans[step.chunk][slot.buffer], 0, 0, self.array(slot), is_streamed
-        own, twins = (self.scratch(each.owner) + self.tiling.offsets[each] for each in (slot, self.twins.get(slot, slot)))
-        return own, self.tiling.strides[slot.owner], self.program.writers[slot].stage, -1, twins - own
+        slot = self.overlays.get(slot, slot)
+        own, twins = (
+            self.scratch(each.owner) + self.tiling.offsets[each] for each in (slot, self.twins.get(slot, slot))
+        )
+        return (
+            own,
+            self.tiling.strides[slot.owner],
+            self.program.writers[slot].stage,
+            -1,
+            _WARM if slot in self.overlays.values() else twins - own,
+        )

@@ -156,4 +156,8 @@ def _with_copies(step: Step, numbers: Iterator[int]) -> list[Step]:
         ]
 
     sources, targets = tuple(map(local, step.sources)), tuple(map(local, step.targets))
-    return [*copies(step.sources, sources), step._replace(sources=sources, targets=targets), *copies(targets, step.targets)]
+    return [
+        *copies(step.sources, sources),
+        step._replace(sources=sources, targets=targets),
+        *copies(targets, step.targets),
+    ]

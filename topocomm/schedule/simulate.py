@@ -89,7 +89,9 @@ class Simulation:
             if is_host(worker) and not step.lane.only_copies:
                 # A CPU's threads are one more link, which every source crosses.
                 cpu = Link(node_name(worker), "cpu", Medium.MEMORY, costs.host_bytes_per_second, Origin.ASSUMED)
-                links = [(self._position.setdefault(cpu, len(self._position)), len(step.sources) / cpu.bytes_per_second)]
+                links = [
+                    (self._position.setdefault(cpu, len(self._position)), len(step.sources) / cpu.bytes_per_second)
+                ]
                 crossings.append((step.stage, share, links, 0.0))
         crossings += [(stage, share, *crossing(source, target)) for (stage, source, target), share in shares.items()]
         # Row s sums the stages before s: the seconds for which a byte of message keeps each link busy.

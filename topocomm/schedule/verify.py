@@ -19,8 +19,8 @@ class VerificationError(TopocommError):
 
 def verify(program: Program, lanes_run_at_once: bool = True) -> None:
     covered = [0.0] * len(program.segments)
-    for chunk in program.chunks:
-        covered[chunk.segment] += chunk.share if chunk.share > 0 else math.nan
+    for segment, share in program.chunks:
+        covered[segment] += share if share > 0 else math.nan
     if not all(math.isclose(total, 1) for total in covered):
         raise VerificationError("The chunks do not add up to the message.")
     by_chunk: list[list[Step]] = [[] for _ in program.chunks]

@@ -4,7 +4,18 @@ from itertools import pairwise
 
 from topocomm.topology import hardware
 from topocomm.topology.ancestry import Distance
-from topocomm.topology.layout import NVSWITCH, Connection, Layout, Link, Medium, NodeKind, gpu_node, host_id, is_host, pair
+from topocomm.topology.layout import (
+    NVSWITCH,
+    Connection,
+    Layout,
+    Link,
+    Medium,
+    NodeKind,
+    gpu_node,
+    host_id,
+    is_host,
+    pair,
+)
 
 Route = tuple[Link, ...]
 

@@ -32,7 +32,10 @@ def with_more_gpus(topology: Topology, count: int) -> Topology:
             peer_access[pair(other, new.id)] = layout.peer_access[pair(its_twin, twin.id)] if is_like_theirs else guess
         gpus.append(new)
         twin_of[new.id] = twin.id
-    assumptions = {**layout.assumptions, "new_gpus": "Each added GPU shares a PCIe switch or host bridge with an old one."}
+    assumptions = {
+        **layout.assumptions,
+        "new_gpus": "Each added GPU shares a PCIe switch or host bridge with an old one.",
+    }
     changed = replace(layout, gpus=tuple(gpus), connections=tuple(connections), peer_access=peer_access)
     return Topology(replace(changed, assumptions=assumptions)) if count else topology
 
@@ -41,10 +44,14 @@ def with_bridges(topology: Topology, pairs: Iterable[Pair]) -> Topology:
     """A bridge takes all the NVLink lanes of its two GPUs."""
     layout = layout_of(topology)
     for one, other in pairs:
-        lanes = min(GPU_MODELS[gpu.model or "generic"].nvlink_lanes for gpu in layout_of(topology.select([one, other])).gpus)
+        lanes = min(
+            GPU_MODELS[gpu.model or "generic"].nvlink_lanes for gpu in layout_of(topology.select([one, other])).gpus
+        )
         ends = (gpu_node(min(one, other)), gpu_node(max(one, other)))
         if not lanes:
-            raise TopologyError(f"GPUs {one} and {other} have no NVLink to bridge. If they do, name them with --gpu-model.")
+            raise TopologyError(
+                f"GPUs {one} and {other} have no NVLink to bridge. If they do, name them with --gpu-model."
+            )
         if any(each.medium is Medium.NVLINK and set(each.ends) & set(ends) for each in layout.connections):
             raise TopologyError(f"GPU {one} or {other} has NVLink already, and a bridge needs all of a GPU's lanes.")
         layout = replace(

@@ -1,30 +1,44 @@
 """Times one collective of one size, as nccl-tests does, and counts its wrong values."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from topocomm.collectives import Collective
 from topocomm.runtime import memory
 from topocomm.runtime.arithmetic import DType
-from topocomm.tuning.samples import Sample, sample
-
-# Runs the collective on (arrays, outputs), where outputs is None to work in place.
-Run = Callable[[list[Any], list[Any] | None], object]
+from topocomm.tuning.samples import sample
 
 
 @dataclass(frozen=True)
 class Case:
+    """`count` is the elements of one segment."""
+
     collective: Collective
     op: str
     root: int
     dtype: DType
     count: int
+    ranks: int
 
     @property
     def nbytes(self) -> int:
-        return self.count * self.dtype.itemsize
+        return self.count * self.collective.parts(self.ranks) * self.dtype.itemsize
+
+    @property
+    def can_be_in_place(self) -> bool:
+        return self.collective is not Collective.ALL_TO_ALL
+
+
+class Rig(NamedTuple):
+    """The ranks of this process, each with its device, and how to drive them."""
+
+    devices: Mapping[int, int | None]
+    # Takes their arrays and their outputs, and gives what makes the call.
+    bind: Callable[[Case, list[Any], list[Any]], Callable[[], object]]
+    # Waits for their calls, and for the other processes.
+    settle: Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -41,37 +55,65 @@ class Measurement:
     wrong: int | None
 
 
-def measure(
-    case: Case, in_place: bool, run: Run, synchronize: Callable[[], None], devices: Sequence[int | None], rounds: Rounds
-) -> Measurement:
-    ranks = range(len(devices))
+class _Trial:
+    def __init__(self, case: Case, rig: Rig, in_place: bool, seed: int) -> None:
+        self._case, self._rig = case, rig
+        self._data = sample(case.collective, case.op, case.dtype, case.ranks, case.nbytes // case.dtype.itemsize, seed)
+        arrays = [self._arrays(rank, device, in_place) for rank, device in rig.devices.items()]
+        self._outputs = [output for _, output in arrays]
+        self.run = rig.bind(case, [source for source, _ in arrays], self._outputs)
 
-    def fresh(seed: int) -> tuple[Sample, list[Any], list[Any] | None]:
-        data = sample(case.collective, case.op, case.root, case.dtype, len(devices), case.count, seed)
-        inputs = [memory.place(data.array(rank), devices[rank]) for rank in ranks]
-        return data, inputs, None if in_place else [memory.place(data.decoy(), device) for device in devices]
+    def count_wrong(self) -> int:
+        case, wrong = self._case, 0
+        for rank, output in zip(self._rig.devices, self._outputs, strict=True):
+            if case.collective.receives(rank, case.root):
+                rows = memory.fetch(output).reshape(len(self._parts(rank)), case.count)
+                wrong += sum(
+                    self._data.count_wrong(row, *part) for row, part in zip(rows, self._parts(rank), strict=True)
+                )
+        return wrong
 
-    def count_wrong(data: Sample, results: list[Any]) -> int:
-        receivers = [rank for rank in ranks if case.collective.receives(rank, case.root)]
-        return sum(data.count_wrong(memory.fetch(results[rank])) for rank in receivers)
+    def _parts(self, rank: int) -> list[tuple[int | None, int]]:
+        """For each segment of a rank's output: whose input it comes from, and from which element on."""
+        case = self._case
+        first = rank * case.count if case.collective.splits else 0
+        sources = dict.fromkeys(each.source for each in case.collective.segments(range(case.ranks), case.root))
+        return [(source, first) for source in sources]
 
+    def _arrays(self, rank: int, device: int | None, in_place: bool) -> tuple[Any, Any]:
+        case, data = self._case, self._data
+        values = data.values(rank, 0, case.count * (case.ranks if case.collective.splits else 1))
+        own = slice(rank * case.count, (rank + 1) * case.count)
+        if in_place and not case.collective.concatenates:
+            source = memory.place(values, device)
+            return source, source[own] if case.collective.splits else source
+        decoy = data.decoy(self._parts(rank), case.count)
+        if not in_place:
+            return memory.place(values, device), memory.place(decoy, device)
+        decoy[own] = values
+        output = memory.place(decoy, device)
+        return output[own], output
+
+
+def measure(case: Case, in_place: bool, rig: Rig, rounds: Rounds) -> Measurement:
     def check(seed: int) -> int:
-        data, inputs, outputs = fresh(seed)
-        run(inputs, outputs)
-        synchronize()
-        return count_wrong(data, outputs or inputs)
+        trial = _Trial(case, rig, in_place, seed)
+        trial.run()
+        rig.settle()
+        return trial.count_wrong()
 
     # Each round has its own data, so that what the last one left in scratch cannot stand in for a lost copy.
     wrong = sum(check(seed=2 * index + in_place + 1) for index in range(rounds.checked))
-    data, inputs, outputs = fresh(seed=0)
+    trial = _Trial(case, rig, in_place, seed=0)
+    run = trial.run
     for _ in range(max(rounds.warm_up, not rounds.checked)):
-        run(inputs, outputs)
-    synchronize()
+        run()
+    rig.settle()
     started = time.perf_counter()
     for _ in range(rounds.timed):
-        run(inputs, outputs)
-    synchronize()
+        run()
+    rig.settle()
     seconds = (time.perf_counter() - started) / rounds.timed
     if not rounds.checked:
         return Measurement(seconds, None)
-    return Measurement(seconds, wrong + (count_wrong(data, outputs) if outputs else 0))
+    return Measurement(seconds, wrong + (0 if in_place else trial.count_wrong()))

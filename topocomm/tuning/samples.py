@@ -1,5 +1,6 @@
 """Data whose right result is known whatever the order of reduction, and differs by rank and by position."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -21,31 +22,35 @@ _MEAN_TOLERANCE_ULPS = 6
 
 @dataclass(frozen=True)
 class Sample:
-    count: int
-    periods: list[Array]
-    expected: Array
-    tolerance: float
+    """One period of each rank's input, and under the key None that of their reduction."""
 
-    def array(self, rank: int) -> Array:
-        return np.resize(self.periods[rank], self.count)
+    periods: dict[int | None, Array]
+    tolerance: float = 0
 
-    def decoy(self) -> Array:
-        """Wrong in every element, so that an output left untouched cannot pass."""
-        return np.resize((self.expected == 0).astype(self.expected.dtype), self.count)
+    def values(self, source: int | None, first: int, count: int) -> Array:
+        return np.resize(np.roll(self.periods[source], -first), count)
 
-    def count_wrong(self, result: Array) -> int:
-        whole = len(result) - len(result) % len(self.expected)
-        return self._differences(result[:whole].reshape(-1, len(self.expected))) + self._differences(result[whole:])
+    def decoy(self, parts: Sequence[tuple[int | None, int]], count: int) -> Array:
+        """An output that is wrong in every element, so that one left untouched cannot pass."""
+        wrong = Sample({source: (period == 0).astype(period.dtype) for source, period in self.periods.items()})
+        return np.concatenate([wrong.values(source, first, count) for source, first in parts])
 
-    def _differences(self, rows: Array) -> int:
-        expected = self.expected[: rows.shape[-1]]
+    def count_wrong(self, result: Array, source: int | None, first: int) -> int:
+        period = np.roll(self.periods[source], -first)
+        whole = len(result) - len(result) % len(period)
+        return sum(
+            self._differences(rows, period) for rows in (result[:whole].reshape(-1, len(period)), result[whole:])
+        )
+
+    def _differences(self, rows: Array, period: Array) -> int:
+        expected = period[: rows.shape[-1]]
         if not self.tolerance:
             return int(np.count_nonzero(rows != expected))
         wanted = expected.astype(np.float32)
         return int(np.count_nonzero(~(np.abs(rows.astype(np.float32) - wanted) <= self.tolerance * wanted)))
 
 
-def sample(collective: Collective, op: str, root: int, dtype: DType, ranks: int, count: int, seed: int) -> Sample:
+def sample(collective: Collective, op: str, dtype: DType, ranks: int, count: int, seed: int) -> Sample:
     random = np.random.default_rng([seed, count])
     shape = (ranks, max(1, min(count, _PERIOD)))
     values: Array
@@ -59,14 +64,14 @@ def sample(collective: Collective, op: str, root: int, dtype: DType, ranks: int,
         values = random.integers(1, max(2, (127 if dtype.itemsize <= 2 else 2**24) // ranks), shape, endpoint=True)
     if dtype.kind == "c" and op != "prod":
         values = values + 1j * np.roll(values, 1, axis=1)
-    periods = list(values.astype(dtype))
+    periods: dict[int | None, Array] = dict(enumerate(values.astype(dtype)))
     if not collective.reduces:
-        return Sample(count, periods, periods[root], 0)
+        return Sample(periods)
     with np.errstate(over="ignore"):
-        expected = reduce(_UFUNCS[op], periods)
+        expected = reduce(_UFUNCS[op], periods.values())
     if op != "avg":
-        return Sample(count, periods, expected, 0)
+        return Sample(periods | {None: expected})
     if dtype.itemsize == 2:
         mean = (expected.astype(np.float32) / ranks).astype(dtype)
-        return Sample(count, periods, mean, _MEAN_TOLERANCE_ULPS * float(ml_dtypes.finfo(dtype).eps))
-    return Sample(count, periods, (expected.view(expected.real.dtype) / ranks).view(dtype), 0)
+        return Sample(periods | {None: mean}, _MEAN_TOLERANCE_ULPS * float(ml_dtypes.finfo(dtype).eps))
+    return Sample(periods | {None: (expected.view(expected.real.dtype) / ranks).view(dtype)})

@@ -60,7 +60,7 @@ def device_of(address: int) -> int | None:
     return int(attributes.device) if attributes.type in _MEMORY_ON_DEVICE else None
 
 
-class guarded:  # noqa: N801 - used like a function; a class because every call passes through it.
+class guarded:
     """Gives the caller its current device back, and reports CUDA's failures as ours."""
 
     __slots__ = ("_action", "_device")

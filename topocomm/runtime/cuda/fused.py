@@ -75,10 +75,18 @@ class FusedEngine:
         pauses = wiring.kernel_pauses(program, tiling.pieces)
 
         def table(owner: int, arrays: Sequence[int]) -> bytes:
-            scratch, flag = partial(wires.scratch_of, on_cpu=owner < 0), partial(wires.flag, linked=linked, on_cpu=owner < 0)
+            scratch, flag = (
+                partial(wires.scratch_of, on_cpu=owner < 0),
+                partial(wires.flag, linked=linked, on_cpu=owner < 0),
+            )
             number = {index: position for position, index in enumerate(arrays)}
             writer = TableWriter(
-                program, tiling, message, scratch, wires.room, lambda s: number.get(s.buffer * program.ranks + s.owner, 0)
+                program,
+                tiling,
+                message,
+                scratch,
+                wires.room,
+                lambda s: number.get(s.buffer * program.ranks + s.owner, 0),
             )
             return writer.write(owner, pauses, flag)
 
@@ -87,7 +95,9 @@ class FusedEngine:
             for launcher in self._launchers:
                 arrays = _arrays_of(program, launcher.ranks)
                 loaded = kernels.load(launcher.device, message.arithmetic, message.itemsize)
-                launches.append(Launch(loaded, [table(rank, arrays) for rank in launcher.ranks], tiling.channels, arrays))
+                launches.append(
+                    Launch(loaded, [table(rank, arrays) for rank in launcher.ranks], tiling.channels, arrays)
+                )
         served = (host for host in self._servers if Lane(host, host) in program.lanes)
         lanes = {host: (table(host, ()), loop_for(message.arithmetic), message.itemsize) for host in served}
         return Prepared(launches, lanes, tiling.channels)
@@ -175,7 +185,7 @@ class FusedEngine:
         self.check()
 
     def stop(self) -> None:
-        """Ends whatever still runs. If that fails it raises, and then nothing may be freed: that would wait for ever."""
+        """Ends whatever still runs. If this raises, nothing may be freed: that would wait for ever."""
         in_flight = [launcher.flights for launcher in self._launchers]
         if not all(each.retire() for each in in_flight):
             self.abort()
@@ -199,7 +209,9 @@ class FusedCall:
 def _arrays_of(program: Program, ranks: Sequence[int]) -> list[int]:
     """The inputs, then the outputs, that these ranks have or touch."""
     steps = (step for rank in ranks for step in program.lanes.get(Lane(rank, rank), ()))
-    touched = {(s.buffer, s.owner) for step in steps for s in (*step.sources, *step.targets) if s.buffer is not Buffer.SCRATCH}
+    touched = {
+        (s.buffer, s.owner) for step in steps for s in (*step.sources, *step.targets) if s.buffer is not Buffer.SCRATCH
+    }
     return sorted(buffer * program.ranks + rank for buffer, rank in touched | {(Buffer.OUTPUT, rank) for rank in ranks})
 
 

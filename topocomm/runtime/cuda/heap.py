@@ -14,7 +14,7 @@ _ALIGNMENT = 512
 
 
 class DeviceHeap:
-    """Blocks are reused but never freed, as peers may have them open. Each is freed with its last array and the heap."""
+    """Peers may have the blocks open, so each is kept for reuse until the heap and its last array are gone."""
 
     def __init__(self, device: int, on_new_block: Callable[[int, int], None] | None = None) -> None:
         """`on_new_block` gets a block's number and its address."""

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
 from topocomm.errors import DeviceError
 from topocomm.runtime.arithmetic import Arithmetic
@@ -20,7 +21,10 @@ _STRIDED = 1 << 63
 _LAUNCH, _MAX_ARRAYS = struct.Struct("5Q2i"), 128
 _WORDS_BYTES = 8 * 448
 
-_SOURCES = ("native/table.h", *(f"cuda/kernel/{name}" for name in ("arithmetic.cuh", "arrays.cuh", "flags.cuh", "run.cu")))
+_SOURCES = (
+    "native/table.h",
+    *(f"cuda/kernel/{name}" for name in ("arithmetic.cuh", "arrays.cuh", "flags.cuh", "run.cu")),
+)
 
 
 def source() -> str:
@@ -59,7 +63,7 @@ class Parameters:
         self._memory = ctypes.create_string_buffer(_LAUNCH.size + 8 * _MAX_ARRAYS)
         nanoseconds = min(int(timeout * 1e9), 1 << 62)
         _LAUNCH.pack_into(self._memory, 0, tables, states, handles_at, abort, nanoseconds, table_bytes, only_round)
-        self.arrays = (ctypes.c_uint64 * _MAX_ARRAYS).from_buffer(self._memory, _LAUNCH.size)
+        self.arrays: Any = (ctypes.c_uint64 * _MAX_ARRAYS).from_buffer(self._memory, _LAUNCH.size)
         self._pointer = ctypes.c_void_p(ctypes.addressof(self._memory))
         self.address = ctypes.addressof(self._pointer)
 

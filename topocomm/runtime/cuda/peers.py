@@ -50,7 +50,9 @@ class Peers:
         self._bases[board.rank] = self.resources.memory(device, nbytes, zeroed=self._flag_bytes)
         first_page = Pinned(board.address, self.resources.pin(device, board.address, mmap.PAGESIZE))
         self.abort = first_page.plus(board.abort_address - board.address)
-        self._host_flags, self._host_scratch = self._host_memory.pin(self.resources, device, board.address + self._host_offset)
+        self._host_flags, self._host_scratch = self._host_memory.pin(
+            self.resources, device, board.address + self._host_offset
+        )
         return bytes(api.cupy().cuda.runtime.ipcGetMemHandle(self._bases[board.rank]))
 
     def open(self, rank: int, handle: bytes) -> str | None:
@@ -73,7 +75,10 @@ class Peers:
             flags, scratch = HostMemory(2, [host], _STAGED_PAIR_ROOM_BYTES).pin(self.resources, self.device, address)
             return Wiring(_STAGED_PAIR_ROOM_BYTES, [0, 0], [0, 0], scratch, flags, self.abort)
         inbox = bases[receiver] + self._flag_bytes + 2 * (wiring.ROOM_BYTES + sender * self._pair_room)
-        rows = [bases[sender] + (size + 4 * receiver) * FLAG_BYTES, bases[receiver] + (size + 4 * sender + 2) * FLAG_BYTES]
+        rows = [
+            bases[sender] + (size + 4 * receiver) * FLAG_BYTES,
+            bases[receiver] + (size + 4 * sender + 2) * FLAG_BYTES,
+        ]
         return Wiring(self._pair_room, [0, inbox], rows, {}, Pinned(0, 0), self.abort)
 
     def place_of(self, address: int) -> int | None:
@@ -96,7 +101,9 @@ class Peers:
             self.resources.close_imports()
             board.declare(Standing.CLOSED)
             others = [rank for rank in range(board.size) if rank != board.rank]
-            if _soon(lambda: all(board.standing(r) is Standing.CLOSED or not board.is_alive(r) for r in others), timeout):
+            if _soon(
+                lambda: all(board.standing(r) is Standing.CLOSED or not board.is_alive(r) for r in others), timeout
+            ):
                 self.resources.release()
             else:
                 self.abandon()

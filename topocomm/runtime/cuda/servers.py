@@ -28,4 +28,6 @@ class Server:
             thread.stop()
 
     def _serve(self, lane: "_native._Lane", number: int) -> None:
-        self._served[number] = _native.serve(lane, self._served[number], number, len(self._threads), self._abort_address)
+        self._served[number] = _native.serve(
+            lane, self._served[number], number, len(self._threads), self._abort_address
+        )

@@ -61,7 +61,9 @@ def channels_for(round_bytes: int, most: int) -> int:
 def linked_ranks(program: Program) -> set[tuple[int, int]]:
     """The pairs, both ways round, of which one touches the other's memory."""
     touched = {(step.lane.owner, slot.owner) for step in program.steps for slot in (*step.sources, *step.targets)}
-    return {two for one, other in touched if one != other and min(one, other) >= 0 for two in ((one, other), (other, one))}
+    return {
+        two for one, other in touched if one != other and min(one, other) >= 0 for two in ((one, other), (other, one))
+    }
 
 
 def kernel_pauses(program: Program, pieces: int) -> list[Pause]:

@@ -49,7 +49,7 @@ class HostHeap:
             raise MemoryError(f"There is no room in shared memory for another {format_size(nbytes)}.") from None
         memory = (ctypes.c_char * nbytes).from_address(self.address + self._start + lease.start)
         memory.lease = lease  # type: ignore[attr-defined]
-        return np.frombuffer(memory, dtype, count).reshape(shape)
+        return np.ndarray(shape, dtype, memoryview(memory))
 
 
 def _give_back(memory: mmap.mmap, window: int, pid: int, start: int, stop: int) -> None:

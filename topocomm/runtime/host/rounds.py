@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from topocomm.collectives import Collective
 from topocomm.runtime import _native
 from topocomm.runtime.engine import Message
-from topocomm.runtime.host import tiles
+from topocomm.runtime.host import tiles, warmth
 from topocomm.runtime.host.team import Team, signed
 from topocomm.runtime.table import TableWriter, pauses_of
-from topocomm.schedule.program import Buffer, Lane, Program, Slot, Step
-from topocomm.schedule.tiling import Tiling, tile
+from topocomm.schedule.program import Buffer, Lane, Program
+from topocomm.schedule.tiling import tile
 
 # For the pieces of one call, in each rank. Even and odd calls have one such room each.
 ROOM_BYTES = 2 << 20
@@ -44,40 +44,20 @@ def prepare(
         lambda member: team.scratch(member, is_tiny),
         team.half,
         lambda slot: slot.buffer,
-        {} if is_tiny else twins(program, tiling),
+        *(({}, {}) if is_tiny else warmth.arrange(program, tiling)),
         # A reduction is mostly in place, and then has just read what it overwrites.
         streams_outputs=message.nbytes >= _UNCACHED_BYTES and message.collective not in _MAYBE_IN_PLACE,
     )
     first_steps = [step for step in program.lanes.get(Lane(team.member, team.member), ()) if step.stage == 0]
     return _native.Call(
         *signed(description),
-        (writer.write(team.member, pauses_of(program, tiling.pieces)), tiles.loop_for(message.arithmetic), message.itemsize),
+        (
+            writer.write(team.member, pauses_of(program, tiling.pieces)),
+            tiles.loop_for(message.arithmetic),
+            message.itemsize,
+        ),
         bool(first_steps) and all(slot.buffer is Buffer.SCRATCH for step in first_steps for slot in step.targets),
         message.nbytes >= LONG_BYTES,
-        shared and tiles.write(shared, message),
+        0 if is_tiny else 1 + min(message.nbytes, _PIECE_BYTES).bit_length() // 4,
+        tiles.write(shared, message) if shared else None,
     )
-
-
-def twins(program: Program, tiling: Tiling) -> dict[Slot, Slot]:
-    """Pairs each slot that one rank writes for one other with a like slot in the other direction.
-
-    If the two trade places each time, a rank writes to the cache lines that it has just read, and so need not fetch
-    them back from its reader. It is safe, as the rank itself was their last reader, and their writer was done by then.
-    """
-    readers: dict[Slot, list[Step]] = {}
-    for step in program.steps:
-        for slot in step.sources:
-            readers.setdefault(slot, []).append(step)
-    waiting: dict[tuple[int, int, object], list[Slot]] = {}
-    pairs = {}
-    for slot in tiling.offsets:
-        (reader, *others), writer = readers[slot], program.writers[slot]
-        kind = (writer.stage, reader.stage, tiling.slices[writer.chunk], tiling.strides[slot.owner])
-        if others or reader.lane == writer.lane:
-            continue
-        if opposite := waiting.get((reader.lane.owner, slot.owner, kind)):
-            twin = opposite.pop()
-            pairs |= {slot: twin, twin: slot}
-        else:
-            waiting.setdefault((slot.owner, reader.lane.owner, kind), []).append(slot)
-    return pairs

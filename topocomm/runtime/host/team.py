@@ -29,7 +29,10 @@ def signed(description: Mapping[str, object]) -> tuple[int, bytes]:
     """What ranks compare, and the text that says how they differ."""
     fields = {name: str(list(value) if isinstance(value, tuple) else value) for name, value in description.items()}
     signature = int.from_bytes(hashlib.blake2b(json.dumps(fields).encode(), digest_size=8).digest())
-    short = {name: _shortened(value, 4 * _LONGEST_FIELD if name == REFUSED else _LONGEST_FIELD) for name, value in fields.items()}
+    short = {
+        name: _shortened(value, 4 * _LONGEST_FIELD if name == REFUSED else _LONGEST_FIELD)
+        for name, value in fields.items()
+    }
     return signature, json.dumps(short).encode()
 
 
@@ -46,12 +49,21 @@ def team_bytes(members: int, room: int) -> int:
 class Team:
     """`ranks` are the members' numbers in the communicator."""
 
-    def __init__(self, board: Board, offset: int, room: int, ranks: Sequence[int], crowded: bool, timeout: float) -> None:
+    def __init__(
+        self, board: Board, offset: int, room: int, ranks: Sequence[int], crowded: bool, timeout: float
+    ) -> None:
         self.board, self.ranks, self.room, self._timeout = board, ranks, room, timeout
         self.member, self.half = ranks.index(board.rank), _native.NOTICE_BYTES + room
         self._address, self._warned_in = board.address + offset, 0
         self.core = _native.Team(
-            self._address, self.half, len(ranks), self.member, board.failure_address, crowded, self._watch, self._explain
+            self._address,
+            self.half,
+            len(ranks),
+            self.member,
+            board.failure_address,
+            crowded,
+            self._watch,
+            self._explain,
         )
 
     def scratch(self, member: int, is_tiny: bool) -> int:
@@ -60,7 +72,9 @@ class Team:
 
     def leave(self) -> None:
         """For a rank that cannot go on with a call that the others are in."""
-        self.board.fail(PeerLostError(f"{self._call()}: rank {self.board.rank} was interrupted. The outputs are undefined."))
+        self.board.fail(
+            PeerLostError(f"{self._call()}: rank {self.board.rank} was interrupted. The outputs are undefined.")
+        )
 
     def _description(self, member: int) -> dict[str, str]:
         try:
@@ -109,7 +123,9 @@ class Team:
     def _difference(self) -> str:
         descriptions = {rank: self._description(member) for member, rank in enumerate(self.ranks)}
         if refusals := {rank: each[REFUSED] for rank, each in descriptions.items() if REFUSED in each}:
-            return f"{plural('rank', refusals)} could not make this call. {next(iter(refusals.values()))}".removesuffix(" No array was changed.")
+            return f"{plural('rank', refusals)} could not make this call. {next(iter(refusals.values()))}".removesuffix(
+                " No array was changed."
+            )
         for field, phrase in _PHRASES.items():
             groups: dict[str, list[int]] = {}
             for rank, each in descriptions.items():

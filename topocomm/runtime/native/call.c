@@ -40,14 +40,15 @@ static PyObject *call_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
     int starts_early = 0, is_long = 0;
     if (!call) return NULL;
     call->arguments = Py_NewRef(arguments);
-    if (!PyArg_ParseTuple(arguments, "Ky#|(y#O&L)ppO&", &call->signature, &call->description, &call->description_bytes,
+    if (!PyArg_ParseTuple(arguments, "Ky#|(y#O&L)ppiO&", &call->signature, &call->description, &call->description_bytes,
                           &call->lane.table, &unused, read_loop, &call->lane.loop, &call->lane.itemsize, &starts_early,
-                          &is_long, read_tiles, &call->tiles)) {
+                          &is_long, &call->size_class, read_tiles, &call->tiles)) {
         Py_DECREF(call);
         return NULL;
     }
     call->starts_early = starts_early;
     call->is_long = is_long;
+    call->size_class = (unsigned)call->size_class % SIZE_CLASSES;
     return (PyObject *)call;
 }
 

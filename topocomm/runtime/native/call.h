@@ -8,6 +8,8 @@
 #include "rounds.h"
 #include "tiles.h"
 
+enum { SIZE_CLASSES = 8 };
+
 typedef struct {
     PyObject_HEAD
     PyObject *arguments; /* Owns the bytes that the rest points to. */
@@ -18,6 +20,7 @@ typedef struct {
     Tiles tiles;      /* For arrays that every rank can address, if `tiles.loop` is set. */
     bool starts_early; /* Round 0 writes no output, so it need not wait for the ranks to agree. */
     bool is_long;
+    int size_class;
 } Call;
 
 extern PyTypeObject CallType;

@@ -21,11 +21,11 @@ typedef struct {
     bool streams[MAX_SOURCES + MAX_TARGETS];
 } Job;
 
-static char *scratch_of(const Job *job, const Operand *operand, uint64_t call, int piece, int channel) {
+static char *scratch_of(const Job *job, const Operand *operand, const Run *run, int piece, int channel) {
     const Table *table = job->lane->table;
     const int round = piece + operand->written_stage;
-    const bool is_swapped = (round / table->ring + (call >> 1) * ((table->pieces - 1) / table->ring + 1)) & 1;
-    return (char *)operand->place + is_swapped * operand->swap + (call & 1) * table->half +
+    const bool is_swapped = (run->swaps + piece / table->ring) & 1;
+    return (char *)operand->place + is_swapped * (operand->swap & ~1) + (run->call & 1) * table->half +
            (int64_t)(round % table->ring) * operand->stride + channel * job->step->slice * job->lane->itemsize;
 }
 
@@ -54,16 +54,17 @@ static void run_tile(const Job *job, int64_t done, int64_t count) {
     }
 }
 
-static void run_step(const Lane *lane, const Step *step, const Array *arrays, uint64_t call, int piece, int channel,
-                     StoreCosts *costs) {
+static void run_step(const Run *run, const Step *step, int piece, int channel) {
+    const Lane *lane = run->lane;
+    const Array *arrays = run->arrays;
+    /* A reduction also waits for its sources, so its times say nothing about a copy's. */
+    StoreCosts *costs = run->costs ? run->costs + (step->source_count > 1) : NULL;
     Job job;
     job.lane = lane, job.step = step, job.arrays = arrays;
     job.operands = OPERANDS_OF(lane->table) + step->first_operand;
     job.start = ((int64_t)piece * lane->table->channels + channel) * step->slice;
     job.length = lesser(step->slice, step->length - job.start);
     const int64_t bytes = job.length * lane->itemsize;
-    /* A reduction also waits for its sources, so its times say nothing about a copy's. */
-    if (costs && step->source_count > 1) costs++;
 
     bool is_timed = false, streams_scratch = false, streams = false, is_strided = false;
     for (int i = 0; i < step->source_count + step->target_count; i++) {
@@ -75,7 +76,7 @@ static void run_step(const Lane *lane, const Step *step, const Array *arrays, ui
             job.streams[i] = operand->swap;
             is_strided |= array->axes;
         } else {
-            job.places[i] = scratch_of(&job, operand, call, piece, channel);
+            job.places[i] = scratch_of(&job, operand, run, piece, channel);
             /* A slot that is swapped is in this core's cache already. */
             const bool may_stream = costs && i >= step->source_count && !operand->swap && bytes >= LEAST_STREAMED_BYTES;
             if (may_stream && !is_timed) streams_scratch = should_stream(costs);
@@ -92,9 +93,8 @@ static void run_step(const Lane *lane, const Step *step, const Array *arrays, ui
     if (is_timed && !is_strided) record_cost(costs, streams_scratch, nanoseconds() - started, bytes);
 }
 
-void run_round(const Lane *lane, const Array *arrays, uint64_t call, int round, int channel, StoreCosts *costs) {
-    const Table *table = lane->table;
+void run_round(const Run *run, int round, int channel) {
+    const Table *table = run->lane->table;
     for (const Step *step = STEPS_OF(table); step < STEPS_OF(table) + table->step_count; step++)
-        if (round >= step->stage && round < step->stage + table->pieces)
-            run_step(lane, step, arrays, call, round - step->stage, channel, costs);
+        if (round >= step->stage && round < step->stage + table->pieces) run_step(run, step, round - step->stage, channel);
 }

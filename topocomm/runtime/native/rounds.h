@@ -13,8 +13,15 @@ typedef struct {
     int64_t itemsize;
 } Lane;
 
-/* `arrays` is the lane's own input and output: a lane on the CPU touches no others. `costs` are the thread's for
- * copies and for reductions; without them it never streams to scratch. */
-void run_round(const Lane *lane, const Array *arrays, uint64_t call, int round, int channel, StoreCosts *costs);
+/* One call on one lane. */
+typedef struct {
+    const Lane *lane;
+    const Array *arrays; /* The lane's own input and output: a lane on the CPU touches no others. */
+    uint64_t call;
+    unsigned swaps;    /* How often the slots have traded places before this call. The same in every rank. */
+    StoreCosts *costs; /* The thread's for copies and for reductions. Without them it never streams to scratch. */
+} Run;
+
+void run_round(const Run *run, int round, int channel);
 
 #endif

@@ -29,7 +29,7 @@ static bool serve_round(const Lane *lane, uint64_t call, int round, int channel,
         if (round >= wait->first && round < wait->end &&
             !await(wait->flag + offset, PROGRESS(call - wait->calls_back, round + 1 - wait->lag), abort))
             return false;
-    run_round(lane, NULL, call, round, channel, NULL);
+    run_round(&(Run){.lane = lane, .call = call}, round, channel);
     for (int post = 0; post < table->post_count; post++)
         atomic_store_explicit((atomic_ullong *)(POSTS_OF(table)[post] + offset), PROGRESS(call, round + 1),
                               memory_order_release);

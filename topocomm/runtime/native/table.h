@@ -30,7 +30,8 @@ typedef struct {
     unsigned int stride;      /* From one copy of the scratch to the next. */
     short written_stage;
     short array; /* Inputs, then outputs; -1 for scratch. */
-    /* Only for CPUs. Scratch lies this much further on every other time it is used. An output is streamed if it is set. */
+    /* Only for CPUs. Scratch lies this much further on every other time it is used; 1 means that it stays, but is warm.
+     * An output is streamed if this is set. */
     int swap;
     float weight;
 } Operand;

@@ -104,13 +104,13 @@ static void announce(Team *team, const Call *call, const int64_t *places, int ro
     post(team, rounds);
 }
 
-static int run_rounds(Team *team, const Call *call, const Array *arrays, int round) {
-    const Table *table = call->lane.table;
+static int run_rounds(Team *team, const Run *run, int round) {
+    const Table *table = run->lane->table;
     for (; round < table->end_round; round++) {
         for (const Wait *wait = WAITS_OF(table); wait < WAITS_OF(table) + table->wait_count; wait++)
             if (round >= wait->first && round < wait->end && await(team, wait->other, round + 1 - wait->lag) < 0)
                 return -1;
-        run_round(&call->lane, arrays, team->calls, round, 0, team->store_costs);
+        run_round(run, round, 0);
         if (round < table->last_post) post(team, round + 1);
     }
     return 0;
@@ -135,7 +135,9 @@ static int run_call(Team *team, const Call *call, const Array *arrays, const int
     const Table *table = call->lane.table;
     const bool early = table && places[0] < 0 && (call->starts_early || !arrays[1].address);
     if (call->is_long) drop_gil(team);
-    if (early) run_round(&call->lane, arrays, team->calls, 0, 0, team->store_costs);
+    unsigned char *swaps = &team->swaps[team->calls & 1][call->size_class];
+    const Run run = {&call->lane, arrays, team->calls, *swaps, team->store_costs};
+    if (early) run_round(&run, 0, 0);
     announce(team, call, places, early);
     if (await_all(team, 0) < 0) return RAISED;
     bool in_place = table && places[0] >= 0;
@@ -145,7 +147,9 @@ static int run_call(Team *team, const Call *call, const Array *arrays, const int
         in_place &= notice_of(team, member)->places[0] >= 0;
     }
     if (!table) return DONE;
-    return in_place ? run_in_place(team, call) : run_rounds(team, call, arrays, early ? 1 : table->first_round);
+    if (in_place) return run_in_place(team, call);
+    *swaps += (table->pieces - 1) / table->ring + 1;
+    return run_rounds(team, &run, early ? 1 : table->first_round);
 }
 
 bool is_ready(const Team *team) {

@@ -39,6 +39,8 @@ typedef struct {
     char *tile_scratch;
     uint64_t calls, described[2];
     StoreCosts store_costs[2];
+    /* For each half and size, as a short call in between disturbs few of a long one's cache lines. */
+    unsigned char swaps[2][SIZE_CLASSES];
     int forks;
     bool busy;
     Py_ssize_t queued;

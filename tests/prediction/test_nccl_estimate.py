@@ -1,0 +1,37 @@
+import pytest
+
+import topocomm
+
+DGX = topocomm.Topology.load("dgx1-v100")
+
+
+# Microseconds in published runs of nccl-tests' all_reduce_perf; docs/model.md credits them.
+@pytest.mark.parametrize(
+    ("preset", "gpus", "mib", "published"),
+    [
+        ("dgx1-v100", 8, 1024, 14027),
+        ("hgx-a100", 8, 64, 584.5),
+        ("hgx-a100", 8, 8192, 63896),
+        ("hgx-a100", 2, 384, 2019),
+        ("hgx-h100", 8, 64, 313.7),
+        ("hgx-h100", 8, 1024, 4001),
+    ],
+)
+def test_the_estimate_is_near_published_runs(preset, gpus, mib, published):
+    machine = topocomm.Topology.load(preset).select(range(gpus))
+    plan = topocomm.plan(machine, "nccl", nbytes=mib << 20).to_dict()
+    assert plan["predicted_us"] == pytest.approx(published, rel=0.2)
+    assert (plan["origin"], plan["kind"]) == ("modelled", "estimate")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "lanes", "variant"), [(range(8), 24 / 7, "rings"), ([0, 1, 2, 6], 1, "chains"), ([0, 3], 2, "rings")]
+)
+def test_it_finds_the_rings_or_chains_that_nvlink_allows(gpus, lanes, variant):
+    plan = topocomm.plan(DGX.select(gpus), "nccl").to_dict()
+    assert (plan["algbw_gb_per_s"], plan["variant"]) == (pytest.approx(25 * lanes, rel=1e-4), variant)
+
+
+def test_it_is_never_offered_as_deterministic():
+    with pytest.raises(ValueError, match="left to right"):
+        topocomm.plan(DGX, "nccl", deterministic=True)
