@@ -107,9 +107,9 @@ def to_host(arrays):
     return [memory.fetch(array) for array in arrays]
 
 
-def run(*command, machine=None, flags=(), env=None, stdin=None, timeout=300, cwd=ROOT):
-    """Runs `python COMMAND`, on the virtual GPUs of `machine` if one is named."""
-    python = [sys.executable, *map(str, command)]
+def run(*command, machine=None, flags=(), env=None, stdin=None, timeout=300, cwd=ROOT, prefix=()):
+    """Runs `PREFIX python COMMAND`, on the virtual GPUs of `machine` if one is named."""
+    python = [*map(str, prefix), sys.executable, *map(str, command)]
     if machine is not None:
         python = [sys.executable, "-m", "tools.vgpu", "--machine", str(machine), *flags, "--", *python]
     environment = {**os.environ, **(env or {})}

@@ -1,8 +1,9 @@
 import json
+import sys
 
 import pytest
 
-from tests.support import command, succeeded
+from tests.support import COLLECTIVES, command, succeeded
 
 QUICK = ("-n", "1", "-w", "0")
 
@@ -40,9 +41,9 @@ def test_gpus_are_chosen_by_nvidia_smis_index_whatever_cudas_order():
     assert "0 OK" in text
 
 
-@pytest.mark.parametrize("fault", ["drop:0-1", "corrupt:0-1"])
-def test_a_wrong_value_fails_the_run(fault):
-    flags = ("-g", "2", "-b", "4K", "-e", "4K", "--algorithm", "kl", *QUICK)
+@pytest.mark.parametrize(("fault", "engine"), [("drop:0-1", "copy"), ("corrupt:0-1", "copy"), ("corrupt:0-1", "fused")])
+def test_a_wrong_value_fails_the_run(fault, engine):
+    flags = ("-g", "2", "-b", "4K", "-e", "4K", "--algorithm", "kl", "--engine", engine, *QUICK)
     process = command("bench", *flags, machine="dgx1-v100", flags=["--fault", fault])
     assert process.returncode == 1
     assert "FAILED" in process.stdout
@@ -50,7 +51,7 @@ def test_a_wrong_value_fails_the_run(fault):
 
 def test_without_gpus_it_runs_a_dgx_plan_on_the_host_and_says_so():
     process = command("bench", "-e", "1K", *QUICK, env={"CUDA_VISIBLE_DEVICES": ""})
-    assert "8 ranks with the plan for dgx1-v100" in succeeded(process)
+    assert "8 ranks in one process with the plan for dgx1-v100" in succeeded(process)
     assert "no GPU was found" in process.stderr
 
 
@@ -69,3 +70,20 @@ def test_bad_flags_exit_2_with_the_cause(flags, message):
     process = command("bench", "--device", "cpu", *flags)
     assert (process.returncode, process.stdout) == (2, "")
     assert message in process.stderr
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_every_collective_is_timed_and_checked(collective):
+    flags = ("--device", "cpu", "-g", "3", "-b", "0", "-e", "300K", "-f", "40", "-r", "1", "--json", *QUICK)
+    rows = json.loads(succeeded(command("bench", "--collective", collective, *flags)))["rows"]
+    assert [row["wrong"] for row in rows] == [0] * 5
+
+
+@pytest.mark.parametrize(("device", "machine"), [("cpu", None), ("cuda", "bridged-pairs")])
+def test_under_a_launcher_rank_0_prints_for_all(device, machine):
+    bench = (sys.executable, "-m", "topocomm", "bench", "--device", device, "-b", "12K", "-e", "12K", "--json", *QUICK)
+    document = json.loads(
+        succeeded(command("launch", "-n", "3", "--", *bench, "--collective", "all_gather", machine=machine))
+    )
+    assert (len(document["devices"]), document["processes"]) == (3, 3)
+    assert [(row["bytes"], row["wrong"]) for row in document["rows"]] == [(12288, 0)]

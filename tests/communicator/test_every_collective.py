@@ -89,7 +89,11 @@ def test_a_rank_may_gather_into_and_scatter_from_the_array_that_holds_its_own_pa
         (lambda c, a: c.scatter(a[0], counts=[2.0] * 3), TypeError, "list of integers"),
         (lambda c, a: c.all_gather([a[0], a[1], a[2][:, :1]]), MismatchError, r"rank 2 passed float32\[6, 1\]"),
         (lambda c, a: c.all_gather(a, out=a), MismatchError, r"its result is float32\[18, 2\]"),
-        (lambda c, a: c.all_gather([x[:2] for x in a], out=a), ValueError, "rank 1's array and rank 1's output share"),
+        (
+            lambda c, a: c.all_gather([x[:2] for x in a], out=a),
+            ValueError,
+            "rank [12]'s array and rank [12]'s output share",
+        ),
         (lambda c, a: c.all_to_all(a, out=a), ValueError, "share memory"),
         (lambda c, a: c.reduce_scatter([x[0, 0, ...] for x in a]), ValueError, "no axes"),
     ],

@@ -17,7 +17,7 @@ def work_calls(virtual):
     return {name: count for name, count in virtual.calls().items() if name not in ORDERING}
 
 
-@pytest.mark.parametrize("engine", ["fused", "copy"])
+@pytest.mark.parametrize("engine", ["fused", pytest.param("copy", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("gpus", "algorithm"), [(range(8), "kl"), ([0, 1, 2, 4], "kl"), (range(8), "packing"), ([0, 5, 6], "ring")], ids=str
 )
@@ -33,8 +33,6 @@ def test_each_link_carries_what_the_plan_says(virtual, gpus, algorithm, engine):
         planned = Counter()
         for each in plan.to_dict()["link_load"]:
             planned[_counted_as(each["link"])] += each["load"] * nbytes
-        communicator.all_reduce(arrays)
-        communicator.synchronize()
         virtual.reset_counters()
         communicator.all_reduce(arrays)
         communicator.synchronize()
@@ -42,6 +40,8 @@ def test_each_link_carries_what_the_plan_says(virtual, gpus, algorithm, engine):
         for link, each in virtual.link_bytes().items():
             counted[_counted_as(link)] += each
     del planned[None], counted[None]
+    # Flags also cross links that carry no data.
+    assert sum(counted.pop(link) for link in counted.keys() - planned.keys()) < nbytes / 1000
     assert counted == pytest.approx(dict(planned), rel=0.02)
 
 

@@ -53,7 +53,7 @@ def test_backtracking_finds_the_heaviest_tree_within_its_depth(tmp_path, lanes, 
 def test_small_messages_take_one_shallow_tree_and_large_ones_every_root(algorithm):
     (small,) = topocomm.plan(DGX, algorithm, nbytes=1024).trees
     assert small.depth <= 3
-    large = topocomm.plan(DGX, algorithm, nbytes=1 << 30).to_dict()
+    large = topocomm.plan(DGX, algorithm, "nvlink", 1 << 30).to_dict()
     assert sorted(tree["root"] for tree in large["trees"]) == list(range(8))
     assert large["algbw_gb_per_s"] > 0.75 * large["bound_gb_per_s"]
 

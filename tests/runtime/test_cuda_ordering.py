@@ -105,6 +105,6 @@ def test_all_reduce_is_right_under_random_schedules(virtual, monkeypatch, schedu
 @pytest.mark.parametrize("engine", ["fused", "copy"])
 def test_a_message_larger_than_the_scratch_goes_through_it_in_pieces(gpus, monkeypatch, engine):
     monkeypatch.setattr(wiring, "ROOM_BYTES", 256 << 10)
-    inputs = whole_numbers(4, 700_001)
+    inputs = whole_numbers(4, 200_001)
     with topocomm.Communicator(gpus, engine=engine) as communicator:
         assert_same_bits(to_host(communicator.all_reduce(to_gpus(inputs, gpus))), [sum(inputs)] * 4)

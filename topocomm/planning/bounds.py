@@ -47,9 +47,10 @@ class Bound:
     def cut(self) -> Cut:
         network, worth = self.network, self.prices * self.network.capacity
         priced = worth > _NEGLIGIBLE * worth.max(initial=0)
-        free: nx.DiGraph[int] = nx.DiGraph()
+        costs = network.costs(priced.astype(float))
+        free: nx.Graph[int] = nx.Graph()
         free.add_nodes_from(network.nodes)
-        free.add_edges_from(edge for edge, cost in network.costs(priced.astype(float)).items() if not cost)
-        groups = (sorted(n for n in group if not is_host(n)) for group in nx.strongly_connected_components(free))
+        free.add_edges_from(edge for edge, cost in costs.items() if not cost and not costs[edge[1], edge[0]])
+        groups = (sorted(node for node in group if not is_host(node)) for group in nx.connected_components(free))
         links = tuple(link for link, counts in zip(network.links, priced, strict=True) if counts)
         return Cut(links, tuple(sorted(tuple(group) for group in groups if group)))

@@ -1,7 +1,7 @@
 """Writes the tables that native/table.h describes, which tell a CPU or a GPU's kernel its lane's work."""
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from topocomm.runtime.engine import Message
 from topocomm.schedule.program import Buffer, Lane, Program, Slot, Step
 from topocomm.schedule.tiling import Tiling
 
-_HEADER, _STEP, _OPERAND, _WAIT = map(struct.Struct, ("2q11i4x", "2q2i2hi", "QI2hif", "Q3i2h"))
+_HEADER, _STEP, _OPERAND, _WAIT, _POST = map(struct.Struct, ("2q11i4x", "2q2i2hi", "QI2hif", "Q3i2h", "Q2i"))
 _WARM = 1
 
 
@@ -36,6 +36,16 @@ def pauses_of(program: Program, pieces: int) -> list[Pause]:
         for wait in program.waits
         if wait.first < wait.last + pieces
     ]
+
+
+def _runs(pauses: Iterable[Pause]) -> list[tuple[int, int]]:
+    """The numbers of finished rounds that these wait for, as (first, last)."""
+    runs: list[tuple[int, int]] = []
+    for first, last in sorted((pause.first + 1 - pause.lag, pause.end - pause.lag) for pause in pauses):
+        if runs and first <= runs[-1][1] + 1:
+            first, last = runs[-1][0], max(last, runs.pop()[1])
+        runs.append((first, last))
+    return runs
 
 
 class TableWriter(NamedTuple):
@@ -72,7 +82,12 @@ class TableWriter(NamedTuple):
             _WAIT.pack(flag(p.other, owner) if flag else 0, p.first, p.end, p.lag, p.calls_back, p.other) for p in own
         ]
         theirs = [pause for pause in pauses if pause.other == owner]
-        posts = [flag(owner, waiter) for waiter in dict.fromkeys(pause.waiter for pause in theirs)] if flag else []
+        posts = [
+            _POST.pack(flag(owner, waiter), first, last)
+            for waiter in dict.fromkeys(pause.waiter for pause in theirs)
+            for first, last in _runs(pause for pause in theirs if pause.waiter == waiter)
+            if flag
+        ]
         rounds = rounds_of(self.program, owner, tiling.pieces)
         header = _HEADER.pack(
             self.half,
@@ -86,7 +101,7 @@ class TableWriter(NamedTuple):
             max([pause.end - pause.lag for pause in theirs], default=0),
             *(len(steps), len(operands), len(waits), len(posts)),
         )
-        return b"".join([header, *steps, *operands, *waits, struct.pack(f"{len(posts)}Q", *posts)])
+        return b"".join([header, *steps, *operands, *waits, *posts])
 
     def _output_length(self, owner: int) -> int:
         segments = zip(self.program.segments, self.message.counts, strict=True)

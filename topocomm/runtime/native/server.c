@@ -30,9 +30,9 @@ static bool serve_round(const Lane *lane, uint64_t call, int round, int channel,
             !await(wait->flag + offset, PROGRESS(call - wait->calls_back, round + 1 - wait->lag), abort))
             return false;
     run_round(&(Run){.lane = lane, .call = call}, round, channel);
-    for (int post = 0; post < table->post_count; post++)
-        atomic_store_explicit((atomic_ullong *)(POSTS_OF(table)[post] + offset), PROGRESS(call, round + 1),
-                              memory_order_release);
+    for (const Post *post = POSTS_OF(table); post < POSTS_OF(table) + table->post_count; post++)
+        if (round + 1 >= post->first && round + 1 <= post->last)
+            atomic_store_explicit((atomic_ullong *)(post->flag + offset), PROGRESS(call, round + 1), memory_order_release);
     return true;
 }
 

@@ -1,6 +1,6 @@
 /* One lane's part of a program, fitted to a message. runtime/table.py writes it; C and the GPUs' kernel read it.
  *
- * A table is a header, then its steps, operands, waits and the addresses of the flags that it posts to. */
+ * A table is a header, then its steps, operands, waits and posts. */
 #ifndef TOPOCOMM_TABLE_H
 #define TOPOCOMM_TABLE_H
 
@@ -43,10 +43,16 @@ typedef struct {
     short calls_back, other;
 } Wait;
 
+/* The flag gets the number of finished rounds whenever that is from `first` to `last`. */
+typedef struct {
+    unsigned long long flag;
+    int first, last;
+} Post;
+
 #define STEPS_OF(table) ((const Step *)((table) + 1))
 #define OPERANDS_OF(table) ((const Operand *)(STEPS_OF(table) + (table)->step_count))
 #define WAITS_OF(table) ((const Wait *)(OPERANDS_OF(table) + (table)->operand_count))
-#define POSTS_OF(table) ((const unsigned long long *)(WAITS_OF(table) + (table)->wait_count))
+#define POSTS_OF(table) ((const Post *)(WAITS_OF(table) + (table)->wait_count))
 
 #define PROGRESS(call, rounds) (((unsigned long long)(call) << ROUND_BITS) + (rounds))
 /* By the difference, so that the number of calls may wrap. */

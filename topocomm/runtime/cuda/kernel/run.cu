@@ -82,8 +82,10 @@ __device__ inline void work(const Table *table, const u64 *arrays, u64 call, int
     }
 }
 
-__device__ inline void post(const Table *table, u64 progress) {
-    if (threadIdx.x < table->post_count) release(POSTS_OF(table)[threadIdx.x] + 8 * blockIdx.x, progress);
+__device__ inline void post(const Table *table, u64 call, int rounds) {
+    if (threadIdx.x >= table->post_count) return;
+    const Post post = POSTS_OF(table)[threadIdx.x];
+    if (rounds >= post.first && rounds <= post.last) release(post.flag + 8 * blockIdx.x, PROGRESS(call, rounds));
 }
 
 // A barrier. False in every thread if a wait has failed.
@@ -131,12 +133,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) run(const Launch launch
     const u64 call = shared_call;
     const int end = state ? table->end_round : launch.only_round + 1;
 
-    if (!failed) post(table, PROGRESS(call, 0));
+    if (!failed) post(table, call, 0);
     for (int round = state ? table->first_round : launch.only_round; round < end && !failed; round++) {
         if ((failed = !wait_for(table, call, round, launch.abort, launch.timeout))) break;
         work(table, arrays, call, round);
         __syncthreads();
-        if (round < table->last_post) post(table, PROGRESS(call, round + 1));
+        post(table, call, round + 1);
     }
     if (state) finish(table, arrays, state, call, failed);
 }

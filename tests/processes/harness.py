@@ -1,0 +1,97 @@
+"""Runs a function of these tests' modules in a process for each rank.
+
+A fresh interpreter imports the module once and forks the ranks, which is far quicker than starting each by itself.
+"""
+
+import importlib
+import json
+import os
+import secrets
+import select
+import signal
+import sys
+import time
+import traceback
+
+from tests.support import run, succeeded
+
+
+def on_ranks(function, ranks, *arguments, machine=None, flags=(), env=None, prefix=()):
+    """Each rank's result, by way of JSON; None for one that was killed. A rank's failed assertion fails the test."""
+    call = json.dumps([function.__module__, function.__name__, ranks, arguments])
+    process = run("-m", __name__, call, machine=machine, flags=flags, env=env, prefix=prefix)
+    return Outcome(json.loads(succeeded(process).splitlines()[-1]), process.stderr)
+
+
+def alone(function, *arguments, **keywords):
+    """For a function that starts its own `Job`s."""
+    return on_ranks(function, 0, *arguments, **keywords)[0]
+
+
+class Outcome(list):
+    def __init__(self, results, stderr):
+        super().__init__(results)
+        self.stderr = stderr
+
+
+class Job:
+    def __init__(self, function, ranks, *arguments):
+        shared = {"TOPOCOMM_JOB": secrets.token_hex(8), "WORLD_SIZE": str(ranks)}
+        self.pids, self._pipes = [], []
+        for rank in range(ranks):
+            reader, writer = os.pipe()
+            if not (pid := os.fork()):
+                os.environ.update(shared, RANK=str(rank), LOCAL_RANK=str(rank))
+                _be_rank(function, arguments, writer)
+            os.close(writer)
+            self.pids.append(pid)
+            self._pipes.append(reader)
+
+    def results(self, seconds=200):
+        deadline, results, statuses = time.monotonic() + seconds, [], []
+        for pid, pipe in zip(self.pids, self._pipes, strict=True):
+            if not select.select([pipe], [], [], max(0, deadline - time.monotonic()))[0]:
+                os.kill(pid, signal.SIGKILL)
+                statuses.append("hung")
+            with open(pipe) as file:
+                results.append(json.loads(file.readline() or "null"))
+            statuses.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        assert set(statuses) <= {0, -signal.SIGKILL}, statuses
+        return results
+
+
+def _be_rank(function, arguments, pipe):
+    status = 1
+    try:
+        os.write(pipe, json.dumps(function(*arguments)).encode() + b"\n")
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def rank():
+    return int(os.environ["RANK"])
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def raised(call, *arguments, **keywords):
+    """The error's class and text."""
+    try:
+        call(*arguments, **keywords)
+    except (Exception, KeyboardInterrupt) as error:
+        return f"{type(error).__name__}: {error}"
+    return "nothing"
+
+
+if __name__ == "__main__":
+    import topocomm.communicator.ranked  # noqa: F401 - once, for all the ranks.
+
+    module, name, size, given = json.loads(sys.argv[1])
+    target = getattr(importlib.import_module(module), name)
+    print(json.dumps(Job(target, size, *given).results() if size else [target(*given)]))

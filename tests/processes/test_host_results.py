@@ -1,0 +1,167 @@
+import json
+import os
+import shutil
+import subprocess
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import topocomm
+from tests.processes import cases
+from tests.processes.harness import on_ranks
+from tests.support import COLLECTIVES, HALVES, assert_results, assert_same_bits, call_of, oracle, whole_numbers
+from topocomm.planning.planner import SHAPES
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+def test_every_collective_type_and_op_gives_the_deterministic_bits(ranks):
+    assert on_ranks(cases.deterministic_bits, ranks, "cpu", None, [1, 5, 1000, 50_000]) == [True] * ranks
+
+
+@pytest.mark.parametrize(("ranks", "topology"), [(3, None), (4, "pcie-no-p2p"), (8, "dgx1-v100")])
+def test_every_algorithm_runs_between_processes(ranks, topology):
+    assert on_ranks(cases.every_algorithm, ranks, "cpu", topology, SHAPES, 100_000) == ["cpu"] * ranks
+
+
+@pytest.mark.parametrize("case", [cases.arrays_from_empty, cases.sends, cases.queued_calls])
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_zero_copy_sends_and_asynchronous_calls(case, ranks):
+    assert on_ranks(case, ranks, "cpu", 400_003) == [True] * ranks
+
+
+def test_split_groups_by_color_and_orders_by_key():
+    assert on_ranks(cases.splits, 5, "cpu") == [[4, 0], [3, 1], None, [3, 1], [4, 0]]
+
+
+def repeated_calls():
+    """The same few calls in a random order, on new data each time, so that all go through the C core's own memory."""
+    chooser, slow = np.random.default_rng(0), []
+    with topocomm.init("cpu") as comm:
+        long_way = comm._call
+        comm._call = lambda *arguments: slow.append(1) or long_way(*arguments)
+        for seed in range(900):
+            collective = str(chooser.choice([name for name in COLLECTIVES if name != "gather"]))
+            inputs = whole_numbers(
+                comm.size, comm.size * chooser.choice([1, 300, 20_000, 200_000], p=[0.3, 0.3, 0.3, 0.1]), seed=seed
+            )
+            expected = oracle(collective, inputs, root=1)
+            out = None if collective in ("all_reduce", "broadcast") else np.empty_like(expected[1])
+            result = getattr(comm, collective)(inputs[comm.rank].copy(), out=out, **call_of(collective, root=1))
+            assert_results([result], [expected[comm.rank]])
+    return len(slow)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_repeated_call_is_right_and_skips_python(ranks):
+    assert on_ranks(repeated_calls, ranks) == [7 * 4] * ranks
+
+
+def odd_arrays():
+    with topocomm.init("cpu") as comm:
+        inputs = whole_numbers(3, (40, 700))
+        frame = np.full((80, 702), -1, np.float32)
+        own = [inputs[0].copy(), np.asfortranarray(inputs[1]), frame[::-2, 1:-1]][comm.rank]
+        own[...] = inputs[comm.rank]
+        assert_same_bits(comm.all_reduce(own).copy(), sum(inputs))
+        assert (frame[::2] == -1).all()
+
+        special = np.array([[np.nan, np.inf, np.inf, 1], [1, 1, -np.inf, 2], [1, 1, 1, 3]])[comm.rank]
+        assert_same_bits(comm.all_reduce(special.copy()), np.array([np.nan, np.inf, np.nan, 6]))
+        assert_same_bits(comm.all_reduce(special.copy(), "min"), np.array([np.nan, 1, -np.inf, 1]))
+        for dtype in HALVES:
+            every_value = np.arange(65536, dtype=np.uint16).view(dtype)
+            assert_same_bits(comm.all_reduce(every_value.copy(), "avg"), every_value)
+        assert comm.all_reduce(np.empty((0, 3))).shape == (0, 3)
+        assert comm.all_reduce(bytearray([comm.rank, 255])) == bytearray([3, 253])
+        assert comm.all_gather(np.array(comm.rank)).tolist() == [0, 1, 2]
+        return comm.scatter(np.arange(6.0) if comm.rank == 1 else None, 1, out=np.empty(2)).tolist()
+
+
+def test_memory_orders_special_values_and_empty_arrays():
+    assert on_ranks(odd_arrays, 3) == [[0, 1], [2, 3], [4, 5]]
+
+
+def more_than_two_billion_elements():
+    period = (np.arange(251) * 7).astype(np.uint8)
+    with topocomm.init("cpu") as comm:
+        array = np.tile(period * np.uint8(comm.rank + 1), 2**31 // 251 + 1000)
+        return bool((comm.all_reduce(array).reshape(-1, 251) == period * np.uint8(3)).all())
+
+
+@pytest.mark.full
+def test_counts_above_32_bits():
+    assert on_ranks(more_than_two_billion_elements, 2) == [True, True]
+
+
+def _status(field):
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) << 10 for line in status if line.startswith(field))
+
+
+def large_arrays(mib):
+    with topocomm.init("cpu") as comm:
+        pattern = np.arange(1024, dtype=np.float32)
+        array = np.tile(pattern + comm.rank, (mib << 8, 1))
+        assert (comm.all_reduce(array) == 8 * pattern + 28).all()
+        comm.barrier()
+        return os.fstat(comm._caller._joined.board._file).st_blocks * 512
+
+
+@pytest.mark.parametrize("mib", [16, pytest.param(256, marks=pytest.mark.full)])
+def test_eight_ranks_need_little_shared_memory(mib):
+    small = ("unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "sh")
+    can_mount = shutil.which("unshare") and not subprocess.run([*small, "true"], capture_output=True).returncode
+    assert max(on_ranks(large_arrays, 8, mib, prefix=small if can_mount else ())) < 40 << 20
+
+
+def many_calls(calls):
+    with topocomm.init("cpu") as comm:
+        array, sizes = np.zeros(64, np.float32), []
+        tracemalloc.start()
+        for _ in range(2):
+            for number in range(calls // 2):
+                comm.all_reduce(array if number % 100 else array[::2], async_op=number % 1000 == 0)
+            sizes.append((_status("VmRSS"), tracemalloc.get_traced_memory()[0]))
+        return np.subtract(sizes[1], sizes[0]).tolist()
+
+
+@pytest.mark.parametrize("calls", [100_000, pytest.param(1_000_000, marks=pytest.mark.full)])
+def test_memory_stays_flat(calls):
+    for resident, traced in on_ranks(many_calls, 2, calls):
+        assert resident < 256 << 10
+        assert traced < 16 << 10
+
+
+def dropped_arrays():
+    with topocomm.init("cpu") as comm:
+        kept = comm.empty((3, 5), "bfloat16")
+        kept[...] = comm.rank
+        for _ in range(20):
+            comm.empty(8 << 20, np.uint8).fill(1)
+        held = _status("RssShmem")
+    return held, float(kept.sum())
+
+
+def test_empty_gives_memory_back_and_its_arrays_outlive_the_communicator():
+    results = on_ranks(dropped_arrays, 2)
+    assert [total for _, total in results] == [0, 15]
+    assert all(held < 4 << 20 for held, _ in results)
+
+
+def traced_calls():
+    comm = topocomm.init("cpu")
+    for _ in range(3):
+        comm.all_reduce(np.zeros(10))
+    comm.barrier()
+
+
+def test_each_rank_leaves_a_whole_trace_and_a_log_even_without_closing(tmp_path):
+    outcome = on_ranks(traced_calls, 2, env={"TOPOCOMM_TRACE": str(tmp_path / "new"), "TOPOCOMM_LOG": "info"})
+    assert "all_reduce of 80 B: direct, one-shot" in outcome.stderr
+    traces = [json.loads(path.read_text())["traceEvents"][1:] for path in sorted((tmp_path / "new").iterdir())]
+    for rank, events in enumerate(traces):
+        assert [(e["pid"], e["name"], e["args"]["bytes"]) for e in events] == [(rank, "all_reduce", 80)] * 3 + [
+            (rank, "barrier", 0)
+        ]
+    assert len(traces) == 2

@@ -1,0 +1,131 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, command, run, succeeded
+from topocomm import job
+
+PROGRAM = """
+import numpy, os, topocomm
+with topocomm.init("cpu", timeout=60) as comm:
+    os.write(1, f"{comm.rank}/{comm.size}:{comm.all_reduce(numpy.array([comm.rank + 1]))[0]} ".encode())
+"""
+MPIRUN = [
+    Path(sys.executable).with_name("mpirun"),
+    *("--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"),
+    *("--mca", "pml", "ob1", "--mca", "btl", "self,sm"),
+]
+LAUNCHERS = {
+    "topocomm": [sys.executable, "-m", "topocomm", "launch", "-n", "3", "--"],
+    "mpirun": [*MPIRUN, "-n", "3"],
+    "torchrun": [
+        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "3", "--no-python"),
+        *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"),
+    ],
+}
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_ranks_find_each_other(launcher):
+    process = run("-c", PROGRAM, prefix=LAUNCHERS[launcher])
+    assert sorted(succeeded(process).split()) == ["0/3:6", "1/3:6", "2/3:6"]
+
+
+def test_without_a_launcher_a_process_is_the_only_rank():
+    assert succeeded(run("-c", PROGRAM)) == "0/1:1 "
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(n, marks=() if n == 3 else pytest.mark.full) for n in range(1, 8)])
+def test_every_collective_agrees_with_mpi(ranks):
+    assert succeeded(run("-m", "tests.processes.against_mpi", prefix=[*MPIRUN, "-n", ranks])).strip() == "agreed"
+
+
+SRUN = {
+    "SLURM_PROCID": "5",
+    "SLURM_LOCALID": "1",
+    "SLURM_STEP_NUM_TASKS": "8",
+    "SLURM_JOB_ID": "77",
+    "SLURM_STEP_ID": "0",
+}
+
+
+def job_in(monkeypatch, variables):
+    monkeypatch.setattr(os, "environ", variables)
+    return job.current()
+
+
+def test_slurms_variables(monkeypatch):
+    first = job_in(monkeypatch, SRUN | {"SLURM_STEP_TASKS_PER_NODE": "8", "PMI_RANK": "5", "PMI_SIZE": "8"})
+    assert first[:5] == ("srun", 5, 8, 1, 8)
+    assert job_in(monkeypatch, SRUN | {"SLURM_STEP_ID": "1"}).key != first.key
+    assert job_in(monkeypatch, SRUN | {"SLURM_STEP_TASKS_PER_NODE": "4(x2)"}).local_size != 8
+    assert job_in(monkeypatch, SRUN | {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": "1"}).launcher == "torchrun"
+    # A batch script is no step, so a program that it starts is alone.
+    assert job_in(monkeypatch, {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"RANK": "one", "WORLD_SIZE": "2"}, "RANK is 'one'"),
+        ({"RANK": "2", "WORLD_SIZE": "2"}, "Ranks count from 0"),
+        ({"RANK": "0", "WORLD_SIZE": "2"}, "Set TOPOCOMM_JOB"),
+    ],
+)
+def test_bad_variables_are_named(monkeypatch, variables, message):
+    with pytest.raises(ValueError, match=message):
+        job_in(monkeypatch, variables)
+
+
+def launched(script):
+    """Once each of two ranks has printed its process id."""
+    arguments = [sys.executable, "-m", "topocomm", "launch", "-n", "2", "--grace", "0.2", "--", "sh", "-c", script]
+    launcher = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=ROOT)
+    return launcher, [int(launcher.stdout.readline()) for _ in range(2)]
+
+
+def assert_gone(pids):
+    def is_running(pid):
+        try:
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        except OSError:
+            return False
+
+    deadline = time.monotonic() + 10
+    while any(map(is_running, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_failed_rank_ends_the_job_even_if_the_others_resist():
+    launcher, children = launched('trap "" TERM; sleep 100 & echo $!; [ $RANK = 1 ] && exit 7; wait')
+    assert "rank 1 exited with status 7" in launcher.communicate(timeout=30)[1]
+    assert launcher.returncode == 7
+    assert_gone(children)
+
+
+def test_signals_are_passed_on():
+    launcher, _ = launched('trap "echo usr" USR1; trap "echo term; exit" TERM; echo $$; while :; do sleep 0.05; done')
+    launcher.send_signal(signal.SIGUSR1)
+    assert [launcher.stdout.readline() for _ in range(2)] == ["usr\n"] * 2
+    launcher.terminate()
+    assert launcher.communicate(timeout=30)[0] == "term\n" * 2
+    assert launcher.returncode == 128 + signal.SIGTERM
+
+
+def test_no_rank_outlives_a_killed_launcher():
+    launcher, ranks = launched("echo $$; exec sleep 100")
+    launcher.kill()
+    launcher.communicate(timeout=30)
+    assert_gone(ranks)
+
+
+def test_a_missing_program_is_named():
+    process = command("launch", "-n", "2", "--", "no-such-program", env={})
+    assert process.returncode == 2
+    assert "Cannot start 'no-such-program'" in process.stderr
