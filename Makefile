@@ -4,12 +4,21 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PACKAGE := pyproject.toml setup.py $(wildcard topocomm/runtime/native/*)
 
-.PHONY: bench test test-full check venv
+.PHONY: bench gpu-check test test-full check venv
 
 # Times all-reduce on this machine's GPUs, or else a DGX-1's plan on host memory.
 bench: $(VENV)/installed
 	@extra=$$($(BIN)/python -m tools.cuda_extra) && if [ -n "$$extra" ]; then $(INSTALL) -e ".[$$extra]"; fi
 	$(BIN)/topocomm bench
+
+# For anyone with real GPUs. It has its own environment, as the virtual GPUs pin another CuPy.
+gpu-check:
+	$(PYTHON) -m venv $(VENV)/gpu-check
+	$(VENV)/gpu-check/bin/pip install --quiet -e . hypothesis pytest pytest-timeout
+	@extra=$$($(VENV)/gpu-check/bin/python -m tools.cuda_extra) && if [ -z "$$extra" ]; then \
+		echo "NVML finds no GPU here. make test runs the same tests on virtual ones." >&2; exit 2; fi && \
+		$(VENV)/gpu-check/bin/pip install --quiet -e ".[$$extra]"
+	$(VENV)/gpu-check/bin/python -m tools.gpu_check
 
 test: venv
 	$(BIN)/python -m pytest

@@ -19,6 +19,13 @@ def pytest_configure():
         vgpu.activate("dgx1-v100")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cupy" in item.fixturenames and "virtual" not in item.fixturenames:
+            item.add_marker(pytest.mark.any_gpu)
+
+
 @pytest.fixture
 def cupy():
     """CuPy, on a real GPU if there is one. A race often leaves the sum right, so any report fails the test."""

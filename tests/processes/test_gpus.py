@@ -15,6 +15,7 @@ from topocomm.planning.planner import SHAPES
 MACHINES = {"dgx1-v100": 8, "hgx-h100": 8, "bridged-pairs": 4, "pcie-no-p2p": 4, "pcie-10": 10}
 # With a real GPU, the tests that need no particular machine run on it.
 ANY = None if vgpu.has_real_gpu() else "dgx1-v100"
+ANY_AND_STAGED = [pytest.param(ANY, marks=pytest.mark.any_gpu), "pcie-no-p2p"]
 
 
 def in_one_process(algorithms):
@@ -27,7 +28,9 @@ def in_one_process(algorithms):
     return comm.size
 
 
-@pytest.mark.parametrize("algorithms", [["auto"], pytest.param(SHAPES, marks=pytest.mark.full)], ids=["auto", "all"])
+@pytest.mark.parametrize(
+    "algorithms", [["packing"], pytest.param(["auto", *SHAPES], marks=pytest.mark.full)], ids=["packing", "all"]
+)
 @pytest.mark.parametrize(("machine", "ranks"), MACHINES.items())
 def test_every_collective_on_every_machine_in_both_process_models(machine, ranks, algorithms):
     devices = on_ranks(
@@ -38,21 +41,24 @@ def test_every_collective_on_every_machine_in_both_process_models(machine, ranks
 
 
 @pytest.mark.parametrize("env", [{}, {"NCCL_P2P_DISABLE": "1"}, {"CUDA_VISIBLE_DEVICES": "0"}], ids=str)
+@pytest.mark.any_gpu
 def test_the_parameter_server_and_the_ring(env):
     assert len(on_ranks(cases.every_algorithm, 3, "cuda", None, ["ps", "ring"], 20_000, machine=ANY, env=env)) == 3
 
 
+@pytest.mark.any_gpu
 def test_deterministic_bits_across_processes():
     combinations = [("float32", "sum"), ("float16", "avg")]
     assert on_ranks(cases.deterministic_bits, 5, "cuda", combinations, [1001], machine=ANY) == [True] * 5
 
 
 @pytest.mark.parametrize("case", [cases.arrays_from_empty, cases.sends, cases.queued_calls])
-@pytest.mark.parametrize("machine", [ANY, "pcie-no-p2p"])
+@pytest.mark.parametrize("machine", ANY_AND_STAGED)
 def test_zero_copy_sends_and_asynchronous_calls(case, machine):
     assert on_ranks(case, 3, "cuda", 300_001 if case is cases.sends else 9001, machine=machine) == [True] * 3
 
 
+@pytest.mark.any_gpu
 def test_split():
     assert on_ranks(cases.splits, 5, "cuda", machine=ANY) == [[4, 0], [3, 1], None, [3, 1], [4, 0]]
 
@@ -111,7 +117,7 @@ def captured():
     return True
 
 
-@pytest.mark.parametrize("machine", [ANY, "pcie-no-p2p"])
+@pytest.mark.parametrize("machine", ANY_AND_STAGED)
 def test_a_call_can_be_replayed_from_a_graph_between_other_calls(machine):
     assert on_ranks(captured, 3, machine=machine) == [True] * 3
 
@@ -122,7 +128,7 @@ def killed_in_a_collective(algorithm):
         comm.synchronize()
         if comm.rank == 1:
             # After the hosts have agreed, so that the others' kernels are left waiting.
-            comm._caller._joined.world.engine.start = lambda *_: die()
+            comm._caller._joined.world.engine.launchers[0].relaunch = lambda *_: die()
         comm.all_reduce(array)
         started = time.monotonic()
         return (
@@ -145,11 +151,11 @@ def test_the_survivors_kernels_end_and_they_raise(machine, algorithm):
 
 
 def over_a_dead_link():
-    comm = topocomm.init(timeout=1)
-    comm.all_reduce(placed(comm, np.ones(10, np.float32)))
-    return raised(comm.synchronize)
+    with topocomm.init(timeout=1) as comm:
+        comm.all_reduce(placed(comm, np.ones(10, np.float32)))
+        return raised(comm.synchronize)
 
 
-def test_a_link_that_delivers_nothing_ends_in_a_time_out_on_every_rank():
-    for error in on_ranks(over_a_dead_link, 2, machine="dgx1-v100", flags=["--fault", "drop:0-1"])[1:]:
-        assert re.match("CollectiveTimeoutError: .*a kernel waited for rank 0", error)
+def test_a_link_that_delivers_nothing_ends_in_a_time_out():
+    _, error = on_ranks(over_a_dead_link, 2, machine="dgx1-v100", flags=["--fault", "drop:0-1"])
+    assert re.match("CollectiveTimeoutError: .*a kernel waited for rank 0", error)

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -19,7 +20,9 @@ def test_every_collective_type_and_op_gives_the_deterministic_bits(ranks):
     assert on_ranks(cases.deterministic_bits, ranks, "cpu", None, [1, 5, 1000, 50_000]) == [True] * ranks
 
 
-@pytest.mark.parametrize(("ranks", "topology"), [(3, None), (4, "pcie-no-p2p"), (8, "dgx1-v100")])
+@pytest.mark.parametrize(
+    ("ranks", "topology"), [(3, None), (4, "pcie-no-p2p"), pytest.param(8, "dgx1-v100", marks=pytest.mark.full)]
+)
 def test_every_algorithm_runs_between_processes(ranks, topology):
     assert on_ranks(cases.every_algorithm, ranks, "cpu", topology, SHAPES, 100_000) == ["cpu"] * ranks
 
@@ -122,6 +125,7 @@ def many_calls(calls):
         for _ in range(2):
             for number in range(calls // 2):
                 comm.all_reduce(array if number % 100 else array[::2], async_op=number % 1000 == 0)
+            gc.collect()  # It also empties the interpreter's free lists.
             sizes.append((_status("VmRSS"), tracemalloc.get_traced_memory()[0]))
         return np.subtract(sizes[1], sizes[0]).tolist()
 

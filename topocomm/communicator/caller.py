@@ -34,7 +34,17 @@ class Caller:
         self._on_gpus = isinstance(joined.world, GpuCircle)
         self._trace = Trace.if_wanted(joined.board.rank, self._on_gpus)
         self._has_heard_of_failure = False
-        self.repeat: Callable[..., bool] = joined.world.team.core.repeat
+        self._repeat = joined.world.repeat
+        self.repeat: Callable[..., bool] = self._repeat_in_turn if self._on_gpus else self._repeat
+
+    def _repeat_in_turn(self, *arguments: object) -> bool:
+        """On the host the C core sees to this. On GPUs the launch comes after it has returned."""
+        if os.getpid() != self._pid or not self._lock.acquire(blocking=False):
+            return False
+        try:
+            return self._repeat(*arguments)
+        finally:
+            self._lock.release()
 
     def collective(
         self,
@@ -68,8 +78,9 @@ class Caller:
                 request.results[0] if collective.splits or collective.concatenates else array if out is None else out
             )
             pending = self._start(circle, collective, request, description, handle, async_op)
-            if counts is None and not async_op and (out is not None or result is array):
-                self._remember(circle, (collective, op, root, array, out), request, description)
+            is_plain = counts is None and not async_op and not self._trace and any(request.message.counts)
+            if is_plain and request.is_repeatable(out is not None):
+                circle.remember((collective, op, root, array, out), request, description)
         return self._outcome(pending, result, async_op)
 
     def transfer(self, name: str, array: Any, sender: int, receiver: int, stream: Any, async_op: bool) -> Any:
@@ -109,7 +120,8 @@ class Caller:
         try:
             if joined.world.team.core.busy and not joined.world.background.is_busy:
                 raise team.overlapping()
-            self._joined, self.repeat = None, lambda *_: False
+            self._joined = None
+            self.repeat = self._repeat = lambda *_: False
             try:
                 # A failure that the caller has heard of is not raised again.
                 if wait and not self._has_heard_of_failure and (self._on_gpus or not joined.board.failure):
@@ -189,24 +201,6 @@ class Caller:
         if request is not None and moves_data and isinstance(circle, GpuCircle):
             return circle.run_later(request, description, stream)
         return circle.background.submit(run)
-
-    def _remember(
-        self, circle: Circle, key: tuple[Any, Any, Any, Any, Any], request: Request, description: Description
-    ) -> None:
-        collective, _, _, array, out = key
-        if (
-            self._on_gpus
-            or self._trace
-            or not any(request.message.counts)
-            or type(array if out is None else out) is not np.ndarray
-        ):
-            return
-        source, target = (0 if view is None else view.size * view.dtype.itemsize for view in request.views)
-        may_be_one = not collective.splits and not collective.concatenates
-        # The root of a broadcast in place has no output, but the next `out` may be another array.
-        if collective is not Collective.BROADCAST or out is None or target:
-            use = (bool(source), bool(target), may_be_one, source, target)
-            circle.team.core.remember(*key, circle.call(request, description), use, np.ndarray)
 
     def _outcome(self, pending: Pending | None, result: Any, async_op: bool) -> Any:
         # Each of the waits behind a `Work` has its own deadline.

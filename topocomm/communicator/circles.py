@@ -1,16 +1,21 @@
 """A team of processes with all that it needs to make calls: the whole communicator, or a sender and its receiver."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from topocomm.collectives import Collective
 from topocomm.communicator.programs import Programs, Recent
 from topocomm.communicator.requests import Reception, Request
 from topocomm.runtime import _native
 from topocomm.runtime.background import Background
 from topocomm.runtime.cuda import api
-from topocomm.runtime.cuda.fused import FusedEngine, Prepared
+from topocomm.runtime.cuda.fused import ZERO_COPY_BYTES, FusedEngine, Prepared
 from topocomm.runtime.cuda.peers import Peers
+from topocomm.runtime.cuda.repeats import Repeats
 from topocomm.runtime.engine import Pending
 from topocomm.runtime.host import rounds
 from topocomm.runtime.host.team import Team, signed
@@ -19,6 +24,8 @@ from topocomm.schedule.program import Program
 from topocomm.schedule.transport import Transport
 
 Description = Mapping[str, object]
+# The collective, op, root, array and out.
+Arguments = tuple[Collective, Any, Any, Any, Any]
 
 # A place for an array that a call does not have, which keeps nobody from addressing the other.
 _NO_ARRAY = 2**63 - 1
@@ -39,6 +46,7 @@ class Circle:
         self.team, self.reception, self.background = team, reception, Background()
         self._programs = programs
         self._calls: Recent[_native.Call] = Recent()
+        self.repeat: Callable[..., bool] = team.core.repeat
 
     def agree(self, description: Description) -> None:
         """A call that moves nothing."""
@@ -58,6 +66,14 @@ class Circle:
             return rounds.prepare(self.team, program, message, _with_plan(description, program), shared)
 
         return self._calls.get((message, is_shared, *description.values()), prepare)
+
+    def remember(self, arguments: Arguments, request: Request, description: Description) -> None:
+        """Lets `repeat` make the call that has just been made."""
+        collective, _, _, array, out = arguments
+        if type(array if out is None else out) is np.ndarray:
+            source, target = (0 if view is None else view.size * view.dtype.itemsize for view in request.views)
+            use = (bool(source), bool(target), not collective.splits and not collective.concatenates, source, target)
+            self.team.core.remember(*arguments, self.call(request, description), use, np.ndarray)
 
     def run(self, request: Request, description: Description, stream: int, blocking: bool) -> Pending | None:
         self.team.core.run(self.call(request, description), *request.regions)
@@ -80,6 +96,24 @@ class GpuCircle(Circle):
         super().__init__(team, programs, reception)
         self.engine, self._peers = engine, peers
         self._prepared: Recent[_OnGpus] = Recent()
+        self.repeats, self.repeat = Repeats(engine, team.leave), self._repeat
+
+    def _repeat(self, collective: Collective, op: object, root: object, array: Any, out: Any) -> bool:
+        if self.team.core.queued or type(op) is not str or not (root is None or type(root) is int):
+            return False
+        arrays = (array,)
+        return self.repeats.repeat((collective, op, root), arrays, arrays if out is None else (out,))
+
+    def remember(self, arguments: Arguments, request: Request, description: Description) -> None:
+        collective, op, root, array, out = arguments
+        found = self._prepared.peek((request.message, False, False, *description.values()))
+        if found and not self._may_skip_copy(request):
+            arrays, agree = (array,), partial(self.team.core.agree, found.call)
+            may_be_one = not collective.splits and not collective.concatenates
+            outputs = arrays if out is None else (out,)
+            self.repeats.remember(
+                (collective, op, root), arrays, outputs, request.views, found.staged, may_be_one, agree
+            )
 
     def run(self, request: Request, description: Description, stream: int, blocking: bool) -> Pending | None:
         team, message = self.team, request.message
@@ -129,8 +163,11 @@ class GpuCircle(Circle):
 
         return self.background.submit(run)
 
+    def _may_skip_copy(self, request: Request) -> bool:
+        return self._peers is not None and not self._peers.heap.is_empty and request.message.nbytes >= ZERO_COPY_BYTES
+
     def _places(self, request: Request) -> Sequence[int]:
-        if self._peers is None or self._peers.heap.is_empty:
+        if self._peers is None or not self._may_skip_copy(request):
             return ()
         places = [
             None if axes else self._peers.place_of(address) if address else _NO_ARRAY

@@ -27,9 +27,11 @@ from topocomm.errors import (
     TopocommError,
 )
 from topocomm.runtime.cuda.copying import CopyEngine
+from topocomm.runtime.cuda.fused import ZERO_COPY_BYTES
 from topocomm.runtime.cuda.heap import DeviceHeap
 from topocomm.runtime.cuda.intake import CudaIntake
 from topocomm.runtime.cuda.local import LocalFusedEngine, most_channels
+from topocomm.runtime.cuda.repeats import Repeats
 from topocomm.runtime.cuda.resources import PeerAccessRefusedError
 from topocomm.runtime.engine import Engine, Intake, Message, Pending
 from topocomm.runtime.host.engine import HostEngine
@@ -86,11 +88,12 @@ class Communicator:
         self._reception = Reception(intake, ranks, ranks, len(ranks), options.deterministic)
         self._trace = Trace.if_wanted(0, on_gpus=ordinals is not None)
         self._engine: Engine
+        self._repeats: Repeats | None = None
         if ordinals is None:
             self._engine, self._transport = HostEngine(options.timeout), Transport.SHARED
         elif engine != "copy" and most_channels(ordinals):
-            self._engine = LocalFusedEngine(ordinals, seating.hosts, intake, options.timeout)
-            self._transport = Transport.PUSH
+            self._engine = fused = LocalFusedEngine(ordinals, seating.hosts, intake, options.timeout)
+            self._transport, self._repeats = Transport.PUSH, None if self._trace else Repeats(fused, fused.abort)
         elif engine == "fused":
             raise ArgumentError(
                 "A GPU has fewer multiprocessors than ranks, so it cannot hold them. Use engine='copy'."
@@ -202,6 +205,8 @@ class Communicator:
             self._check_usable()
             if self._seating.ordinals is None:
                 return [np.empty(shape, dtype) for _ in range(self.size)]
+            if self._repeats and not self._heaps:
+                self._repeats.clear()
             return [
                 self._heaps.setdefault(each, DeviceHeap(each)).empty(shape, dtype) for each in self._seating.ordinals
             ]
@@ -240,6 +245,7 @@ class Communicator:
                 return
             self._closed = True
             self._prepared.clear()
+            self._repeats = None
             self._heaps.clear()
             if self._trace:
                 self._trace.close()
@@ -267,36 +273,51 @@ class Communicator:
         stream: Any,
         async_op: bool,
     ) -> Any:
+        outputs, name = arrays if out is None else out, (collective, op, root)
+        is_plain = stream is counts is None and not async_op and type(op) is str and (root is None or type(root) is int)
+        is_plain = (
+            is_plain
+            and type(arrays) is list is type(outputs)
+            and len(arrays) == len(outputs) == len(self._seating.gpus)
+        )
         with self._lock:
+            if is_plain and self._repeats and not self._failure and self._repeats.repeat(name, arrays, outputs):
+                return outputs
             self._check_usable()
             try:
                 root = checked_root(root, self.size) if collective.rooted else None  # type: ignore[arg-type]
                 request, streams = lists.request(self._reception, collective, arrays, op, root, counts, out, stream)
             except (ArgumentError, ArgumentTypeError, MismatchError) as error:
                 raise named(collective, error) from None
-            with self._trace.span(collective, request.message.nbytes) if self._trace else _NO_TRACE:
-                pending = self._start(request, streams, blocking=not async_op) if any(request.message.counts) else None
-        changes_shape = collective.splits or collective.concatenates
-        result = out if out is not None else request.results if changes_shape else arrays
+            changes_shape = collective.splits or collective.concatenates
+            pending = None
+            if any(request.message.counts):
+                with self._trace.span(collective, request.message.nbytes) if self._trace else _NO_TRACE:
+                    pending, prepared = self._start(request, streams, blocking=not async_op)
+                if is_plain and self._repeats and prepared and request.is_repeatable(out is not None):
+                    self._repeats.remember(name, arrays, outputs, request.views, prepared, not changes_shape)
+        result = request.results if changes_shape and out is None else outputs
         return Work(pending, result, self._options.timeout, self._lock) if async_op else result
 
-    def _start(self, request: Request, streams: Sequence[int], blocking: bool) -> Pending | None:
+    def _start(self, request: Request, streams: Sequence[int], blocking: bool) -> tuple[Pending | None, Any]:
+        """Also returns what was prepared, if it suits any arrays of these shapes."""
         message, views, regions, _ = request
         transport, captured = self._transport, self._reception.intake.are_captured(streams)
         if captured and transport is Transport.COPY:
             raise ArgumentError(
                 "A stream is being captured, and the copy engine is a graph itself. Use engine='fused'."
             )
-        if self._heaps and transport is Transport.PUSH and self._are_addressable(request):
+        may_skip_copy = bool(self._heaps) and transport is Transport.PUSH and message.nbytes >= ZERO_COPY_BYTES
+        if may_skip_copy and self._are_addressable(request):
             transport = Transport.ZERO_COPY
-        prepared = self._prepared.get(
-            (message, transport, captured), lambda: self._prepare(message, transport, captured)
-        )
+        key = (message, transport, captured)
+        prepared = self._prepared.get(key, lambda: self._prepare(*key))
         try:
-            return self._engine.start(prepared, views, regions, streams, blocking, captured)
+            pending = self._engine.start(prepared, views, regions, streams, blocking, captured)
         except (CollectiveTimeoutError, DeviceError) as error:
             self._failure = error
             raise
+        return pending, None if captured or may_skip_copy else prepared
 
     def _are_addressable(self, request: Request) -> bool:
         return all(

@@ -205,6 +205,9 @@ class GpuMembership(Membership):
         self._watchdog.start()
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        if self._peers.heap.is_empty and isinstance(self.world, GpuCircle):
+            # From now on a large call has to look where its arrays are.
+            self.world.repeats.clear()
         return self._peers.heap.empty(shape, dtype)
 
     def synchronize(self) -> None:

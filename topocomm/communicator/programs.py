@@ -94,5 +94,8 @@ class Recent(Generic[Value]):
         self._values.move_to_end(key)
         return value
 
+    def peek(self, key: Hashable) -> Value | None:
+        return self._values.get(key)
+
     def clear(self) -> None:
         self._values.clear()

@@ -22,6 +22,14 @@ class Request(NamedTuple):
     # Each rank's output, or None.
     results: list[Any]
 
+    def is_repeatable(self, has_out: bool) -> bool:
+        """Whether the shapes of the arguments say all about the call."""
+        collective = self.message.collective
+        if collective.splits or collective.concatenates:
+            return has_out
+        # The root of a broadcast has no output if that is its array, but the next `out` may be another.
+        return not (collective is Collective.BROADCAST and has_out and None in self.views[len(self.views) // 2 :])
+
 
 class Reception:
     """`members` are this process's ranks among `size`, and `names` what errors call them."""

@@ -23,6 +23,8 @@ from topocomm.schedule.tiling import tile
 
 # The abort word for a failure that the host has seen.
 ABORTED = 1
+# Arrays that peers address need a wait on the way in and one on the way out. Below this, a copy costs less.
+ZERO_COPY_BYTES = 64 << 10
 # A kernel notices an abort within milliseconds, unless it has not started.
 _GRACE_SECONDS = 2.0
 
@@ -57,11 +59,11 @@ class FusedEngine:
     ) -> None:
         """`failure` puts an abort word into words."""
         self._wires, self._share, self._intake, self._failure = wires, share, intake, failure
-        self._runtime = api.cupy().cuda.runtime
+        self._runtime, self.abort_word = api.cupy().cuda.runtime, wires.abort_word
         by_device: dict[int, list[int]] = {}
         for rank, device in share.devices.items():
             by_device.setdefault(device, []).append(rank)
-        self._launchers = [
+        self.launchers = [
             Launcher(resources, device, ranks, share.table_room, wires.abort.on_gpus, timeout)
             for device, ranks in by_device.items()
         ]
@@ -92,7 +94,7 @@ class FusedEngine:
 
         launches = []
         with api.guarded("loading the kernels"):
-            for launcher in self._launchers:
+            for launcher in self.launchers:
                 arrays = _arrays_of(program, launcher.ranks)
                 loaded = kernels.load(launcher.device, message.arithmetic, message.itemsize)
                 launches.append(
@@ -117,7 +119,7 @@ class FusedEngine:
         # A kernel that has started waits for the others, so everything that could fail or block comes first.
         with api.guarded("starting a collective"):
             chosen = []
-            for launcher, launch, positions in zip(self._launchers, prepared.launches, self._positions, strict=True):
+            for launcher, launch, positions in zip(self.launchers, prepared.launches, self._positions, strict=True):
                 runtime.setDevice(launcher.device)
                 chosen.append(stream := streams[positions[0]] if blocking or captured else launcher.side_stream)
                 for position in positions:
@@ -127,10 +129,9 @@ class FusedEngine:
                         launcher.order(view.producer_stream or 0, stream)
                 launcher.get_ready(launch, regions, stream, captured)
             try:
-                for host, lane in prepared.lanes.items():
-                    self._servers[host].submit(lane, prepared.channels)
+                self.serve(prepared)
                 for launcher, launch, positions, stream in zip(
-                    self._launchers, prepared.launches, self._positions, chosen, strict=True
+                    self.launchers, prepared.launches, self._positions, chosen, strict=True
                 ):
                     runtime.setDevice(launcher.device)
                     ends.append(launcher.launch(launch, stream, captured, views))
@@ -141,9 +142,13 @@ class FusedEngine:
                 raise
         return None if blocking or captured else FusedCall(self, ends, views[: len(streams)])
 
+    def serve(self, prepared: Prepared) -> None:
+        for host, lane in prepared.lanes.items():
+            self._servers[host].submit(lane, prepared.channels)
+
     def side_stream(self, views: Sequence[View | None], stream: int) -> int:
         """For a process with one rank: a stream on which a call can be started later, from where `stream` is now."""
-        (launcher,) = self._launchers
+        (launcher,) = self.launchers
         with api.guarded("ordering the caller's stream"):
             self._runtime.setDevice(launcher.device)
             for each in (stream, *(view.producer_stream for view in views if view and view.producer_stream)):
@@ -154,25 +159,25 @@ class FusedEngine:
         self.check()
         streams = self._intake.streams(inputs, stream)
         with api.guarded("ordering the caller's streams"):
-            for launcher, flight, positions in zip(self._launchers, ends, self._positions, strict=True):
+            for launcher, flight, positions in zip(self.launchers, ends, self._positions, strict=True):
                 if flight is not None and flight.event is not None:
                     self._runtime.setDevice(launcher.device)
                     for each in {streams[position] for position in positions}:
                         self._runtime.streamWaitEvent(each, flight.event)
 
     def retire(self) -> None:
-        for launcher in self._launchers:
+        for launcher in self.launchers:
             launcher.flights.retire()
 
     def check(self) -> None:
-        if word := self._wires.abort_word.value:
+        if word := self.abort_word.value:
             raise self._failure(word)
 
     def abort(self) -> None:
         _native.set_once(self._wires.abort.on_cpu, ABORTED)
 
     def synchronize(self, timeout: float) -> None:
-        in_flight = [launcher.flights for launcher in self._launchers]
+        in_flight = [launcher.flights for launcher in self.launchers]
         try:
             flights.drain(in_flight, timeout)
         except CollectiveTimeoutError:
@@ -186,7 +191,7 @@ class FusedEngine:
 
     def stop(self) -> None:
         """Ends whatever still runs. If this raises, nothing may be freed: that would wait for ever."""
-        in_flight = [launcher.flights for launcher in self._launchers]
+        in_flight = [launcher.flights for launcher in self.launchers]
         if not all(each.retire() for each in in_flight):
             self.abort()
             flights.drain(in_flight, _GRACE_SECONDS)
@@ -212,7 +217,10 @@ def _arrays_of(program: Program, ranks: Sequence[int]) -> list[int]:
     touched = {
         (s.buffer, s.owner) for step in steps for s in (*step.sources, *step.targets) if s.buffer is not Buffer.SCRATCH
     }
-    return sorted(buffer * program.ranks + rank for buffer, rank in touched | {(Buffer.OUTPUT, rank) for rank in ranks})
+    return sorted(
+        buffer * program.ranks + rank
+        for buffer, rank in touched | {(buffer, rank) for buffer in (Buffer.INPUT, Buffer.OUTPUT) for rank in ranks}
+    )
 
 
 def timed_out(word: int, timeout: float) -> CollectiveTimeoutError:

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import threading
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
@@ -13,7 +14,7 @@ from topocomm.runtime.cuda import api
 from topocomm.runtime.regions import MAX_AXES, Region
 
 # These follow the structures and constants in kernel/.
-THREADS = 512
+THREADS = 384
 STATE_BYTES = 16
 STRIDED_BYTES = 8 * (2 + 2 * MAX_AXES)
 TIMED_OUT = 1 << 31
@@ -97,7 +98,12 @@ class Kernels:
             self._launch(self._write, 1, 1, 1, 64, 1, 1, 0, stream, ctypes.addressof(words), 0)
 
 
-@cache
+_loaded = cache(Kernels)
+# NVRTC fails if two threads make its first call together.
+_loading = threading.Lock()
+
+
 def load(device: int, arithmetic: Arithmetic, itemsize: int) -> Kernels:
     """Kept for the life of the process, because launches and graphs in flight refer to them."""
-    return Kernels(device, arithmetic, itemsize)
+    with _loading:
+        return _loaded(device, arithmetic, itemsize)

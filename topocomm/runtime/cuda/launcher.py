@@ -37,7 +37,7 @@ class Launcher:
         self._descriptions = self._states + state_bytes
         # Tables are laid one after another. When the room is full, a new epoch starts above those that graphs use.
         self._floor = self._free = self._descriptions + description_bytes
-        self._ceiling, self._epoch = self._floor + table_room, 0
+        self._ceiling, self.epoch = self._floor + table_room, 0
         self.side_stream = resources.stream(device)
         self._marker, self._later, self._captured_end = (resources.event(device) for _ in range(3))
         self._last_stream = self._last_captured_stream = -1
@@ -61,7 +61,7 @@ class Launcher:
                 self._runtime.streamWaitEvent(stream, self._captured_end)
         elif not self.flights.retire() and stream != self._last_stream:
             self._runtime.streamWaitEvent(stream, self.flights.latest_event)
-        if launch.epoch != self._epoch:
+        if launch.epoch != self.epoch:
             self._upload(launch, stream, captured)
         if captured:
             self._floor = max(self._floor, launch.end)
@@ -81,6 +81,17 @@ class Launcher:
         self._last_stream = stream
         return self.flights.depart(stream, kept)
 
+    def relaunch(self, launch: Launch, stream: int, source: int, target: int, kept: object) -> None:
+        """All in one, for one rank's dense arrays, and tables of this epoch."""
+        flights, parameters = self.flights, launch.parameters
+        assert parameters is not None
+        if not flights.retire() and stream != self._last_stream:
+            self._runtime.streamWaitEvent(stream, flights.latest_event)
+        parameters.arrays[0], parameters.arrays[1] = source, target
+        launch.kernels.run(stream, launch.channels, 1, parameters)
+        self._last_stream = stream
+        flights.depart(stream, kept)
+
     def _is_capturing(self, stream: int) -> bool:
         try:
             return bool(self._runtime.streamIsCapturing(stream))
@@ -92,11 +103,11 @@ class Launcher:
         if self._free + len(launch.tables) > self._ceiling:
             if self._floor + len(launch.tables) > self._ceiling:
                 raise DeviceError("The calls in CUDA graphs have filled this communicator's tables. Create another.")
-            self._free, self._epoch = self._floor, self._epoch + 1
+            self._free, self.epoch = self._floor, self.epoch + 1
         launch.kernels.write(stream, self._free, launch.tables)
         launch.parameters = Parameters(
             self._free, launch.table_bytes, states=self._states, abort=self._abort, timeout=self._timeout
         )
         self._free = launch.end = self._free + len(launch.tables)
         # In a graph the upload has not happened yet, so no other call can count on it.
-        launch.epoch = -1 if captured else self._epoch
+        launch.epoch = -1 if captured else self.epoch

@@ -3,7 +3,8 @@
 // Block x of a rank takes channel x through every step, and so only ever waits for block x of other ranks. Rank y of
 // the launch is one of those that share the device. Compiled with ITEM_BYTES, SCALAR and COMBINE defined.
 
-constexpr int THREADS = 512, WARPS = THREADS / 32, MAX_ARRAYS = 128;
+// With 512 threads, each has only 128 registers, and Blackwell's compiler spills.
+constexpr int THREADS = 384, WARPS = THREADS / 32, MAX_ARRAYS = 128;
 
 // The number of the call lives on the device, so that a launch can be replayed from a graph.
 struct State {

@@ -1,0 +1,73 @@
+"""The host's time for a repeated all-reduce on GPUs, against a bare CuPy kernel launch on each of them.
+
+Without GPUs: python -m tools.vgpu --machine dgx1-v100 --no-execute -- python -m bench.launch_overhead
+With one process for each GPU, put `topocomm launch -n 2 --` before the last `python`.
+"""
+
+import argparse
+from functools import partial
+from typing import Any
+
+import cupy
+import numpy as np
+
+import topocomm
+from bench.timing import interleaved, machine
+from topocomm import job
+
+_COUNT = 1024
+_SOURCE = (
+    'extern "C" __global__ void bare(float *values, int count) { if (threadIdx.x < count) values[threadIdx.x] = 0; }'
+)
+
+
+def _arrays(devices: list[int]) -> list[Any]:
+    arrays = []
+    for device in devices:
+        with cupy.cuda.Device(device):
+            arrays.append(cupy.zeros(_COUNT, cupy.float32))
+    return arrays
+
+
+def _bare(kernel: Any, arrays: list[Any]) -> None:
+    for array in arrays:
+        array.device.use()
+        kernel((1,), (256,), (array, np.int32(_COUNT)))
+
+
+def _compare(title: str, comms: dict[str, Any], devices: list[int], given: argparse.Namespace) -> str:
+    arrays, is_rank = _arrays(devices), job.current() is not None
+
+    def settle() -> None:
+        for comm in comms.values():
+            comm.synchronize()
+            comm.barrier()
+
+    rivals = {name: partial(comm.all_reduce, arrays[0] if is_rank else arrays) for name, comm in comms.items()}
+    bare = partial(_bare, cupy.RawKernel(_SOURCE, "bare"), arrays)
+    seconds = interleaved({"bare": bare, **rivals}, given.rounds, given.calls, settle)
+    times = (f"{name} {each * 1e6:.1f} us ({each / seconds['bare']:.2f}x)" for name, each in seconds.items())
+    return f"{title}: {', '.join(times)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--calls", type=int, default=200)
+    given, gpu = parser.parse_args(), cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    heading = f"Host time, measured on {machine()} with {gpu}: medians of interleaved rounds"
+    if job.current() is not None:
+        with topocomm.init("cuda") as comm:
+            line = _compare(f"{comm.size} processes", {"fused": comm}, [int(comm.device.removeprefix("cuda:"))], given)
+            if comm.rank == 0:
+                print(heading, line, sep="\n")
+        return
+    print(heading)
+    for count in sorted({min(each, cupy.cuda.runtime.getDeviceCount()) for each in (2, 4, 8)}):
+        devices = list(range(count))
+        with topocomm.Communicator(devices) as fused, topocomm.Communicator(devices, engine="copy") as copying:
+            print(_compare(f"{count} GPUs in one process", {"fused": fused, "copy": copying}, devices, given))
+
+
+if __name__ == "__main__":
+    main()
