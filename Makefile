@@ -13,7 +13,7 @@ bench: $(VENV)/installed
 
 # For anyone with real GPUs. It has its own environment, as the virtual GPUs pin another CuPy.
 gpu-check:
-	$(PYTHON) -m venv $(VENV)/gpu-check
+	$(PYTHON) -m venv --clear $(VENV)/gpu-check
 	$(VENV)/gpu-check/bin/pip install --quiet -e . hypothesis pytest pytest-timeout
 	@extra=$$($(VENV)/gpu-check/bin/python -m tools.cuda_extra) && if [ -z "$$extra" ]; then \
 		echo "NVML finds no GPU here. make test runs the same tests on virtual ones." >&2; exit 2; fi && \

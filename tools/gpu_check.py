@@ -44,7 +44,8 @@ def main() -> None:
     versions = sorted(
         f"{each.name} {each.version}" for each in metadata.distributions() if each.name.startswith(_PACKAGES)
     )
-    report = f"# topocomm on GPUs\n\n{platform.platform()}, Python {platform.python_version()}, {', '.join(dict.fromkeys(versions))}\n"
+    software = [platform.platform(), f"Python {platform.python_version()}", *dict.fromkeys(versions)]
+    report = f"# topocomm on GPUs\n\n{', '.join(software)}\n"
     failed = False
     for title, arguments in parts.items():
         print(f"{title}: ", end="", file=sys.stderr, flush=True)

@@ -5,9 +5,11 @@ of all the links divided by that cost. The packing's linear program finds the pr
 """
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 
 import networkx as nx
+import numpy as np
 
 from topocomm.planning.network import Network, Vector
 from topocomm.text import counted, listing, ranges
@@ -54,3 +56,9 @@ class Bound:
         groups = (sorted(node for node in group if not is_host(node)) for group in nx.connected_components(free))
         links = tuple(link for link, counts in zip(network.links, priced, strict=True) if counts)
         return Cut(links, tuple(sorted(tuple(group) for group in groups if group)))
+
+
+def exits(network: Network, gpus: Container[int], inward: bool = False) -> Vector:
+    """A price on each link that leaves one of these GPUs, or enters one. On a balanced machine those are the cut."""
+    ends = {route[-inward] for edge, route in network.routes.items() if edge[inward] in gpus}
+    return np.array([float(link in ends) for link in network.links])

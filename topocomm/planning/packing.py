@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from topocomm.collectives import Segment
-from topocomm.planning.bounds import Bound
+from topocomm.planning.bounds import Bound, exits
 from topocomm.planning.demand import Demand
 from topocomm.planning.network import Network, Vector
 from topocomm.planning.pricing import Market
@@ -22,7 +22,7 @@ _TOLERANCE = 1e-6
 # Breaks ties between free links, toward those that are wide and idle.
 _NUDGE = 1e-8
 # In edges looked at. It counts steps, not seconds, so that every rank finds the same plan.
-_BUDGET = 1_500_000
+_BUDGET = 800_000
 _MOST_TREES_TO_THIN = 64
 
 
@@ -52,7 +52,7 @@ class _Search:
         self._best = 0.0
 
     def run(self) -> Packings:
-        self._tighten(self._exits())
+        self._tighten(exits(self._network, self._network.gpus))
         for depth in (*(depth for depth in _DEPTHS if depth < len(self._network.nodes) - 1), None):
             if not self._is_optimal and (self._best or self._start(depth)):
                 self._improve(depth)
@@ -63,14 +63,9 @@ class _Search:
     def _is_optimal(self) -> bool:
         return self._best >= self._bound.bytes_per_second * (1 - _TOLERANCE)
 
-    def _exits(self) -> Vector:
-        """Every transfer leaves some GPU. On a balanced machine that is the cut, and the search can stop early."""
-        exits = {route[0] for (source, _), route in self._network.routes.items() if source in self._network.gpus}
-        return np.array([float(link in exits) for link in self._network.links])
-
     def _start(self, depth: int | None) -> bool:
         """Gives every segment a tree, if this depth allows one."""
-        for prices in (self._slowness, self._exits()):
+        for prices in (self._slowness, exits(self._network, self._network.gpus)):
             market = Market(self._network, self._demand, prices)
             offers = [self._offers(market, depth, segment) for segment in self._demand.segments]
             if all(offers):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property, partial
 
 from topocomm.errors import TopologyError
-from topocomm.planning import backtrack, kernighan_lin, multiroot, network, packing, rings, stars
+from topocomm.planning import backtrack, kernighan_lin, multiroot, network, packing, rings, stars, structured
 from topocomm.planning.bounds import Bound
 from topocomm.planning.demand import Demand
 from topocomm.planning.network import Efficiency, Network
@@ -21,8 +21,9 @@ SHAPES = ("direct", *TREE_SEARCHES, "ring", "ps")
 _SEARCHES: dict[str, multiroot.Search] = {"backtrack": backtrack.search, "kl": kernighan_lin.search}
 # Host memory and PCIe join NVLink only for this gain or more.
 _WORTHWHILE = 1.01
-# Above this many GPUs, `tree` and `auto` leave out the algorithms that take long to search and never win there.
+# Above this many GPUs a packing is no longer solved, and `tree` and `auto` leave out the slow searches.
 _MOST_GPUS_FOR_ALL = 16
+_MOST_GPUS_FOR_RELAYING = 10
 
 _Offer = tuple[Network, tuple[Tree, ...], str]
 
@@ -34,7 +35,7 @@ class Planner:
         check_choice("set of links", links, LINKS)
         self.topology, self.links, self._hosts_reduce = topology, links, hosts_reduce
         self._near = network.nvlink_only(topology) if links == "nvlink" else network.nvlink_first(topology)
-        self._packings = cache(packing.search)
+        self._packings = cache((structured if len(topology.gpus) > _MOST_GPUS_FOR_ALL else packing).search)
         self._derated = cache(Network.derated)
         self._plans = cache(self._search)
 
@@ -98,7 +99,8 @@ class Planner:
         networks = [self._widest]
         if self.links == "all":
             is_connected = len(graph_of(self.topology).nvlink_islands()) == 1
-            relaying = [self._relaying] if for_size and self._hosts_reduce and demand.collective.reduces else []
+            has_time = for_size and len(demand.gpus) <= _MOST_GPUS_FOR_RELAYING
+            relaying = [self._relaying] if has_time and self._hosts_reduce and demand.collective.reduces else []
             networks = [self._near if is_connected else self._pairs, *relaying, self._widest]
         fastest = 0.0
         for links in networks:

@@ -12,6 +12,8 @@ from topocomm.planning.network import Network, Vector
 from topocomm.planning.tree import Tree
 from topocomm.topology.layout import is_host
 
+_GREEDY_DEPTH = 6
+
 
 class Market:
     """Searches work on positions in `network.nodes`, where the GPUs come first."""
@@ -58,13 +60,40 @@ class Market:
         top = anchor(segment)
         for root in self._hubs if top is None else [self._position[top]]:
             for members in dict.fromkeys([self._gpus, self._all]):
-                if top is None and self._mirrored:
-                    up = down = cheapest.grown(self._both, root, members, limit)
-                else:
-                    up = self._shallow_half(segment.source, root, members, limit, upward=True)
-                    down = self._shallow_half(segment.target, root, members, limit, upward=False)
-                if up is not None and down is not None:
-                    yield self._tree(segment, root, up, down)
+                if tree := self._grown(segment, root, members, limit):
+                    yield tree
+
+    def greedy(self, segment: Segment, turn: int, shallowest: bool = False) -> Tree:
+        """One cheap tree, quickly. All-reduce takes another root, and other members, at each turn."""
+        top = anchor(segment)
+        root = turn % len(self._gpus) if top is None else self._position[top]
+        members = self._all if turn % 2 else self._gpus
+        for limit in (*(self._all[1:] if shallowest else [_GREEDY_DEPTH]), len(self._all)):
+            for each in (members, self._all):
+                if tree := self._grown(segment, root, each, limit):
+                    return tree
+        raise AssertionError("every network is connected")
+
+    def least(self, segment: Segment) -> float:
+        """Like the cost from `exact`, but quicker and looser: each GPU pays for its cheapest edge."""
+        if (top := anchor(segment)) is None and self._mirrored:
+            return self.exact(segment)[1]
+
+        def half(end: int | None, upward: bool) -> float:
+            if top is not None and self._follows_paths(end, upward):
+                return self._exact_half(end, self._position[top], upward)[1]
+            edges = [min(row[gpu] for row in (self._up if upward else self._down)) for gpu in self._gpus]
+            return sum(edges) - (max(edges) if top is None else edges[self._position[top]])
+
+        return (half(segment.source, upward=True) + half(segment.target, upward=False)) * self._demand.segment_share
+
+    def _grown(self, segment: Segment, root: int, members: range, limit: int) -> Tree | None:
+        if anchor(segment) is None and self._mirrored:
+            up = down = cheapest.grown(self._both, root, members, limit)
+        else:
+            up = self._shallow_half(segment.source, root, members, limit, upward=True)
+            down = self._shallow_half(segment.target, root, members, limit, upward=False)
+        return None if up is None or down is None else self._tree(segment, root, up, down)
 
     def _follows_paths(self, end: int | None, upward: bool) -> bool:
         """Data that is neither combined nor copied on its way pays for a path, not a tree."""
@@ -106,6 +135,14 @@ class Market:
 
     def _tree(self, segment: Segment, root: int, up: Mapping[int, int], down: Mapping[int, int]) -> Tree:
         nodes = self._nodes
-        named = {nodes[below]: nodes[above] for below, above in up.items()}
-        back = named if down is up else {nodes[below]: nodes[above] for below, above in down.items()}
-        return self._demand.tree(segment, nodes[root], named, back)
+
+        def named(parents: Mapping[int, int], end: int | None) -> dict[int, int]:
+            """A path needs few of the parents."""
+            if end is None:
+                return {nodes[below]: nodes[above] for below, above in parents.items()}
+            path, node = {}, self._position[end]
+            while node != root:
+                path[nodes[node]], node = nodes[parents[node]], parents[node]
+            return path
+
+        return self._demand.tree(segment, nodes[root], named(up, segment.source), named(down, segment.target))

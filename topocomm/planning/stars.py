@@ -15,7 +15,8 @@ Trees = tuple[Tree, ...]
 
 
 def _star(demand: Demand, segment: Segment, hub: int, part: float = 1) -> Tree:
-    spokes = {gpu: hub for gpu in demand.gpus if gpu != hub}
+    ends = demand.gpus if None in segment else [gpu for gpu in segment if gpu is not None]
+    spokes = {gpu: hub for gpu in ends if gpu != hub}
     if segment.source is None or segment.source == hub:
         return demand.tree(segment, hub, spokes, part=part)
     # There is nothing to combine, so the data starts where it is and the hub only passes it on.
