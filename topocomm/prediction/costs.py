@@ -20,7 +20,7 @@ NVLINK_HOP_SECONDS, PCIE_HOP_SECONDS = 3.4e-6, 5.7e-6
 LAUNCH_SECONDS = 6.6e-6
 # Assumed: what each node adds to the launch of a graph.
 _GRAPH_NODE_SECONDS = 0.5e-6
-# Assumed: four threads that each read sources as fast as one does in bench/host_arrays.py.
+# Assumed: four threads that each read their sources about as fast as one does in bench/host_arrays.py.
 _HOST_BYTES_PER_SECOND = 4 * 12e9
 
 
