@@ -19,7 +19,7 @@ LONG_BYTES = 8 << 10
 # Measured: a round then stays in the caches, and is still long beside its hand-over.
 _PIECE_BYTES = 512 << 10
 # Where data flows one way, a rank idles while the pipeline fills, so even a short message is cut up.
-_ONE_WAY_PIECES, _LEAST_PIECE_BYTES = 4, 32 << 10
+_ONE_WAY_PIECES, _LEAST_PIECE_BYTES = 8, 32 << 10
 # An output of this size would not stay in the caches anyway.
 _UNCACHED_BYTES = 16 << 20
 _MAYBE_IN_PLACE = (Collective.ALL_REDUCE, Collective.REDUCE)

@@ -1,20 +1,18 @@
 #include "loops.h"
 
-#include <stdint.h>
 #include <string.h>
 
 /* Short enough that the source is still in the first cache for its second target. */
 enum { COPY_BYTES = 8192 };
-enum { PAGE_BYTES = 4096, LINE_BYTES = 64, CLOSE_BYTES = 256 };
+enum { LINE_BYTES = 64 };
 
-/* On AMD's Zen, memcpy is several times slower if the target lies just after the source within a page. */
+/* Not one memcpy: on AMD's Zen that is several times slower if the target lies just after the source within a page. */
 static void copy(char *target, const char *source, size_t bytes) {
     size_t at = 0;
-    if ((uintptr_t)(target - source) % PAGE_BYTES < CLOSE_BYTES)
-        for (; at + LINE_BYTES <= bytes; at += LINE_BYTES) {
-            memcpy(target + at, source + at, LINE_BYTES);
-            __asm__ volatile("" ::: "memory"); /* Or the compiler turns the loop back into one call. */
-        }
+    for (; at + LINE_BYTES <= bytes; at += LINE_BYTES) {
+        if (at + PREFETCH_BYTES < bytes) __builtin_prefetch(source + at + PREFETCH_BYTES);
+        memcpy(target + at, source + at, LINE_BYTES);
+    }
     memcpy(target + at, source + at, bytes - at);
 }
 

@@ -7,6 +7,9 @@
 /* A step writes to every rank at most, and to a few hosts. */
 enum { MAX_SOURCES = 64, MAX_TARGETS = 2 * MAX_SOURCES };
 
+/* The processor's own prefetcher stops at the end of each page, and shared memory has small ones. */
+enum { PREFETCH_BYTES = 2048 };
+
 typedef struct {
     char *const *targets; /* May be among the sources. */
     const char *const *sources;

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "loops.h"
+
 #if defined(__x86_64__)
 #include <emmintrin.h>
 
@@ -10,6 +12,7 @@ void stream(char *target, const char *source, size_t bytes) {
     if (at > bytes) at = bytes;
     memcpy(target, source, at);
     for (; at + 64 <= bytes; at += 64) {
+        __builtin_prefetch(source + at + PREFETCH_BYTES);
         __m128i line[4];
         memcpy(line, source + at, 64);
         for (int part = 0; part < 4; part++) _mm_stream_si128((__m128i *)(target + at) + part, line[part]);
