@@ -1,4 +1,6 @@
 import gc
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from tests.support import (
     whole_numbers,
 )
 from topocomm import Communicator
+from topocomm.runtime.cuda.intake import CudaIntake
 
 
 @pytest.fixture(params=["fused", "copy"], autouse=True)
@@ -150,6 +153,42 @@ def test_arrays_that_the_caller_drops_live_until_the_call_ends(cupy, gpus):
         assert_same_bits(to_host(work.wait()), [sum(inputs)] * 4)
         communicator.synchronize()
         assert work.is_completed()
+
+
+def test_a_new_result_is_not_written_while_its_memory_is_still_in_use(cupy, gpus):
+    inputs, streams, copies = whole_numbers(4, 5000), side_streams(cupy, gpus), []
+    arrays = to_gpus(inputs, gpus)
+    with Communicator(gpus) as communicator:
+        for device in gpus:
+            with cupy.cuda.Device(device):
+                # The temporary goes back to the pool at once, and is as large as the result.
+                copies.append(cupy.ones(20_000, cupy.float32) + 1)
+        results = communicator.all_gather(arrays, stream=streams)
+        communicator.synchronize()
+        assert_same_bits(to_host(results), [np.concatenate(inputs)] * 4)
+        assert all((each == 2).all() for each in to_host(copies))
+
+
+def test_threads_on_their_own_default_streams_take_turns(cupy, gpus):
+    inputs = [whole_numbers(4, 50_000, seed=seed) for seed in range(2)]
+    arrays = [to_gpus(each, gpus) for each in inputs]
+    with Communicator(gpus) as communicator, ThreadPoolExecutor(1) as other:
+        for device in gpus:
+            cupy.cuda.Device(device).synchronize()
+        call = partial(communicator.all_reduce, stream=[cupy.cuda.Stream.ptds] * 4)
+        other.submit(call, arrays[0]).result()
+        call(arrays[1])
+        communicator.synchronize()
+        assert_same_bits([to_host(each)[0] for each in arrays], [sum(each) for each in inputs])
+
+
+def test_waiting_finds_the_streams_by_the_arrays_of_ranks_that_only_receive(gpus, monkeypatch):
+    arrays, seen = to_gpus(whole_numbers(4, 50_000), gpus), []
+    with Communicator(gpus) as communicator:
+        work = communicator.broadcast(arrays, async_op=True)
+        monkeypatch.setattr(CudaIntake, "_current", lambda _, array, device: seen.append(array) or 0)
+        work.wait()
+        assert list(map(id, seen)) == list(map(id, arrays))
 
 
 def test_the_callers_current_device_is_kept(cupy, gpus):

@@ -65,6 +65,23 @@ def test_a_mismatch_names_the_rank_and_the_field_on_every_rank_and_spoils_nothin
             assert re.match(f"MismatchError: .*{expected[name]}", error)
 
 
+def an_error_that_nobody_waits_for():
+    with topocomm.init("cpu") as comm:
+        if comm.rank:
+            comm.all_reduce(np.zeros(3), async_op=True)
+        else:
+            raised(comm.all_reduce, np.zeros(2))
+        sums = [comm.all_reduce(np.array([value + comm.rank])).item() for value in (10, 100, 1000)]
+        return sums, raised(comm.synchronize).partition(":")[0], raised(comm.split, "red" if comm.rank else 0)
+
+
+def test_an_unheard_error_and_a_bad_split_keep_the_ranks_in_step():
+    (sums, late, split), (other_sums, other_late, _) = on_ranks(an_error_that_nobody_waits_for, 2)
+    assert sums == other_sums == [21, 201, 2001]
+    assert (late, other_late) == ("nothing", "MismatchError")
+    assert re.match("MismatchError: split .* rank 1 could not make this call. color is 'red'", split)
+
+
 def different_settings():
     bad_file = raised(topocomm.init, "cpu", topology="no-such-file")
     return raised(topocomm.init, "cpu", deterministic=rank() == 1), bad_file

@@ -60,6 +60,18 @@ def test_a_repeated_call_is_right_and_skips_python(ranks):
     assert on_ranks(repeated_calls, ranks) == [7 * 4] * ranks
 
 
+def a_root_that_changes():
+    with topocomm.init("cpu") as comm:
+        root = np.array(0)
+        first = comm.broadcast(np.array([comm.rank]), root).item()
+        root += 1
+        return first, comm.broadcast(np.array([comm.rank]), root).item()
+
+
+def test_a_root_that_changes_in_place_is_not_taken_for_the_old_one():
+    assert on_ranks(a_root_that_changes, 2) == [[0, 1]] * 2
+
+
 def odd_arrays():
     with topocomm.init("cpu") as comm:
         inputs = whole_numbers(3, (40, 700))

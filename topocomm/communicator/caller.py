@@ -79,6 +79,8 @@ class Caller:
             )
             pending = self._start(circle, collective, request, description, handle, async_op)
             is_plain = counts is None and not async_op and not self._trace and any(request.message.counts)
+            # They are remembered by identity, so they must not be able to change.
+            is_plain = is_plain and type(op) is str and (root is None or type(root) is int)
             if is_plain and request.is_repeatable(out is not None):
                 circle.remember((collective, op, root, array, out), request, description)
         return self._outcome(pending, result, async_op)
@@ -99,10 +101,12 @@ class Caller:
             pending = self._start(joined.world, "barrier", None, {"collective": "barrier"}, 0, async_op)
         return Work(pending, None, math.inf, _NOTHING) if async_op else None
 
-    def exchange(self, name: str, own: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-        """Every rank's rows, among the hosts."""
+    def exchange(self, name: str, numbers: Callable[[], list[int]]) -> list[list[int]]:
+        """Every rank's numbers, among the hosts. `numbers` may refuse its arguments."""
         with self._turn() as joined:
-            return self._exchange(joined, {"collective": name}, own)
+            with self._checking(joined.world, name):
+                own = np.array([numbers()], np.int64)
+            return list(self._exchange(joined, {"collective": name}, own).tolist())
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         with self._turn() as joined:
@@ -163,12 +167,10 @@ class Caller:
             raise named(name, error) from None
 
     def _settle(self, circle: Circle) -> None:
-        """Asynchronous calls come first."""
+        """Asynchronous calls come first. Raising their errors here would leave this rank a call behind the others."""
         if circle.team.core.queued:
-            try:
-                circle.background.drain(math.inf)
-            finally:
-                circle.team.core.queued = circle.background.is_busy
+            circle.background.settle(math.inf)
+            circle.team.core.queued = False
 
     def _exchange(
         self, joined: Membership, description: Description, own: np.ndarray[Any, Any]

@@ -7,8 +7,6 @@ import sys
 from types import TracebackType
 from typing import Any, Self
 
-import numpy as np
-
 from topocomm import job, settings
 from topocomm.collectives import Collective
 from topocomm.communicator import devices, membership
@@ -187,18 +185,19 @@ class ProcessCommunicator:
 
     def split(self, color: int | None, key: int = 0) -> "ProcessCommunicator | None":
         """A new communicator of the ranks with this `color`, in the order of their `key`. None joins none."""
-        own = [color is not None, whole_number("color", color or 0), whole_number("key", key)]
-        if not all(-(2**63) <= each < 2**63 for each in own):
-            raise ArgumentError(f"color is {color} and key is {key}. Each must fit 64 bits.")
-        chosen, name = (
-            self._caller.exchange("split", np.array([own], np.int64)).tolist(),
-            f"{self._key}/{next(self._splits)}/{color}",
-        )
+
+        def numbers() -> list[int]:
+            own = [color is not None, 0 if color is None else whole_number("color", color), whole_number("key", key)]
+            if not all(-(2**63) <= each < 2**63 for each in own):
+                raise ArgumentError(f"color is {color} and key is {key}. Each must fit 64 bits.")
+            return own
+
+        chosen = self._caller.exchange("split", numbers)
+        own = chosen[self._rank]
+        name = f"{self._key}/{next(self._splits)}/{own[1]}"
         if color is None:
             return None
-        ranks = sorted(
-            (rank for rank in range(self._size) if chosen[rank][:2] == own[:2]), key=lambda rank: chosen[rank][2]
-        )
+        ranks = sorted((r for r in range(self._size) if chosen[r][:2] == own[:2]), key=lambda r: chosen[r][2])
         seating = self._seating
         machine = (
             None if seating.is_one_memory else seating.topology.select(dict.fromkeys(seating.gpus[r] for r in ranks))

@@ -72,6 +72,7 @@ class Reception:
         counts, output_shapes = shapes.arrange(collective, self._size, example.shape, rows)
         views: list[View | None] = list(given) * 2
         results: list[Any] = [None] * len(given)
+        allocate = self.intake.allocate
         for position, (member, view) in enumerate(zip(self._members, given, strict=True)):
             output = None
             if collective.receives(member, root):
@@ -79,7 +80,7 @@ class Reception:
                     output = view
                 else:
                     shape = output_shapes[member]
-                    array = out[position] if out else self.intake.allocate(example.array, shape, dtype, position)
+                    array = out[position] if out else allocate(example.array, shape, dtype, position, streams[position])
                     output = self._output(array, position, streams[position], shape, dtype)
                 assert output is not None
                 results[position] = output.array

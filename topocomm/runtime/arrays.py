@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,12 @@ class View(NamedTuple):
 
     def describe(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+def arrays_of(views: Sequence[View | None]) -> list[object]:
+    """From the ranks' inputs and then their outputs: an array of each rank, which tells whose streams it uses."""
+    ranks = len(views) // 2
+    return [view and view.array for rank in range(ranks) for view in [views[rank] or views[ranks + rank]]]
 
 
 def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

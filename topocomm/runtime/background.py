@@ -57,15 +57,20 @@ class Background:
         self._tasks.put((task, self._latest))
         return self._latest
 
-    def drain(self, timeout: float) -> None:
-        """Waits for every task, and raises the first error that nobody has waited for."""
+    def settle(self, timeout: float) -> None:
+        """Waits for every task. Their errors are kept for whoever waits for them, or drains."""
         if (latest := self._latest) is None:
             return
         if self._pid == os.getpid() and not wait([latest.future], min(timeout, threading.TIMEOUT_MAX)).done:
             latest.join(0)
-        self._latest, unheard = None, [each for each in self._failed if not each.was_heard]
-        self._failed.clear()
-        if unheard:
+        self._latest = None
+        self._failed[:] = [each for each in self._failed if not each.was_heard]
+
+    def drain(self, timeout: float) -> None:
+        """Also raises the first error that nobody has waited for."""
+        self.settle(timeout)
+        if unheard := [each for each in self._failed if not each.was_heard]:
+            self._failed.clear()
             unheard[0].join(timeout)
 
     def stop(self) -> None:

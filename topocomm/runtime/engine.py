@@ -48,7 +48,7 @@ class Intake(Protocol):
 
     def view(self, array: object, rank: int, stream: int) -> View: ...
 
-    def allocate(self, like: object, shape: tuple[int, ...], dtype: DType, rank: int) -> object:
+    def allocate(self, like: object, shape: tuple[int, ...], dtype: DType, rank: int, stream: int) -> object:
         """A new array of the same library as `like`, if that is one that topocomm knows."""
 
 

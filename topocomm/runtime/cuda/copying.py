@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Sequence
 
 from topocomm.errors import TopocommError
-from topocomm.runtime.arrays import View
+from topocomm.runtime.arrays import View, arrays_of
 from topocomm.runtime.cuda import api, flights, kernels, wiring
 from topocomm.runtime.cuda.capture import Capturer, Graph
 from topocomm.runtime.cuda.flights import Flight, Flights
@@ -90,7 +90,7 @@ class CopyEngine:
             if blocking:
                 self._order_after(flight, streams)
                 return None
-        return CopyCall(self, flight, [view and view.array for view in views[:ranks]])
+        return CopyCall(self, flight, arrays_of(views))
 
     def order_after(self, flight: Flight, inputs: Sequence[object], stream: object) -> None:
         with api.guarded("ordering the caller's streams"):

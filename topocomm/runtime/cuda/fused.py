@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from topocomm.errors import CollectiveTimeoutError, TopocommError
 from topocomm.runtime import _native
-from topocomm.runtime.arrays import View
+from topocomm.runtime.arrays import View, arrays_of
 from topocomm.runtime.cuda import api, flights, kernels, wiring
 from topocomm.runtime.cuda.flights import Flight
 from topocomm.runtime.cuda.launcher import Launch, Launcher
@@ -140,7 +140,7 @@ class FusedEngine:
             except BaseException:
                 self.abort()
                 raise
-        return None if blocking or captured else FusedCall(self, ends, views[: len(streams)])
+        return None if blocking or captured else FusedCall(self, ends, arrays_of(views))
 
     def serve(self, prepared: Prepared) -> None:
         for host, lane in prepared.lanes.items():
@@ -200,8 +200,8 @@ class FusedEngine:
 
 
 class FusedCall:
-    def __init__(self, engine: FusedEngine, ends: Sequence[Flight | None], inputs: Sequence[View | None]) -> None:
-        self._engine, self._ends, self._inputs = engine, ends, [view and view.array for view in inputs]
+    def __init__(self, engine: FusedEngine, ends: Sequence[Flight | None], inputs: Sequence[object]) -> None:
+        self._engine, self._ends, self._inputs = engine, ends, inputs
 
     def is_done(self) -> bool:
         self._engine.retire()

@@ -54,14 +54,24 @@ class CudaIntake:
             self._cupy.cuda.runtime.setDevice(self._ordinals[rank])
             return arrays.from_foreign(array, stream)
 
-    def allocate(self, like: Any, shape: tuple[int, ...], dtype: DType, rank: int) -> object:
-        if arrays.is_tensor(like):
-            return like.new_empty(shape, device=f"cuda:{self._ordinals[rank]}")
-        with api.guarded("allocating a result"), self._cupy.cuda.Device(self._ordinals[rank]):
+    def allocate(self, like: Any, shape: tuple[int, ...], dtype: DType, rank: int, stream: int) -> object:
+        cuda, device = self._cupy.cuda, self._ordinals[rank]
+        with api.guarded("allocating a result"):
+            cuda.runtime.setDevice(device)
             try:
-                return self._cupy.empty(shape, dtype)
-            except self._cupy.cuda.memory.OutOfMemoryError as error:
-                raise DeviceError(f"cuda:{self._ordinals[rank]} has no room for the result: {error}") from None
+                array = (
+                    like.new_empty(shape, device=f"cuda:{device}")
+                    if arrays.is_tensor(like)
+                    else self._cupy.empty(shape, dtype)
+                )
+            except cuda.memory.OutOfMemoryError as error:
+                raise DeviceError(f"cuda:{device} has no room for the result: {error}") from None
+            # A pool hands out memory that work on the current stream may still be using.
+            if (current := self._current(array, device)) != stream and not self.are_captured([stream]):
+                event = cuda.Event(disable_timing=True)
+                cuda.runtime.eventRecord(event.ptr, current)
+                cuda.runtime.streamWaitEvent(stream, event.ptr)
+        return array
 
     def _current(self, array: Any, device: int) -> int:
         """PyTorch and CuPy each have their own idea of the current stream."""

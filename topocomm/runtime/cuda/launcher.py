@@ -9,6 +9,9 @@ from topocomm.runtime.cuda.kernels import STATE_BYTES, STRIDED_BYTES, Kernels, P
 from topocomm.runtime.cuda.resources import Resources
 from topocomm.runtime.regions import Region
 
+# This handle means another stream in each thread.
+_PER_THREAD = 2
+
 
 class Launch:
     """One device's part of a prepared call. `arrays` are the call's regions that its tables know, in their order."""
@@ -59,7 +62,7 @@ class Launcher:
             last = self._last_captured_stream
             if last not in (-1, stream) and self._is_capturing(last):
                 self._runtime.streamWaitEvent(stream, self._captured_end)
-        elif not self.flights.retire() and stream != self._last_stream:
+        elif not self.flights.retire() and (stream != self._last_stream or stream == _PER_THREAD):
             self._runtime.streamWaitEvent(stream, self.flights.latest_event)
         if launch.epoch != self.epoch:
             self._upload(launch, stream, captured)
@@ -85,7 +88,7 @@ class Launcher:
         """All in one, for one rank's dense arrays, and tables of this epoch."""
         flights, parameters = self.flights, launch.parameters
         assert parameters is not None
-        if not flights.retire() and stream != self._last_stream:
+        if not flights.retire() and (stream != self._last_stream or stream == _PER_THREAD):
             self._runtime.streamWaitEvent(stream, flights.latest_event)
         parameters.arrays[0], parameters.arrays[1] = source, target
         launch.kernels.run(stream, launch.channels, 1, parameters)

@@ -27,5 +27,5 @@ class HostIntake:
     def view(self, array: object, rank: int, stream: int) -> View:
         return arrays.from_numpy(array) if type(array) is np.ndarray else arrays.from_foreign(array)
 
-    def allocate(self, like: Any, shape: tuple[int, ...], dtype: DType, rank: int) -> object:
+    def allocate(self, like: Any, shape: tuple[int, ...], dtype: DType, rank: int, stream: int) -> object:
         return like.new_empty(shape) if arrays.is_tensor(like) else np.empty(shape, dtype)
