@@ -143,9 +143,11 @@ def test_a_rank_that_never_joins_is_named():
 
 
 def interrupted():
+    # A shell starts background jobs with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with topocomm.init("cpu") as comm:
         if comm.rank:
-            time.sleep(1)
+            time.sleep(1.5)
         else:
             threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         return raised(comm.barrier)
@@ -161,7 +163,7 @@ def misused():
     with topocomm.init("cpu") as comm:
         array, errors = comm.all_reduce(np.ones(3)), []
         if comm.rank:
-            time.sleep(0.6)
+            time.sleep(1.5)
         else:
             if not (child := os.fork()):
                 os._exit("forked child" not in raised(comm.all_reduce, array) or comm.close() or 0)
@@ -176,10 +178,11 @@ def test_a_forked_child_and_a_second_thread_are_refused_and_do_no_harm():
     assert ["Another thread is in a call" in each for each in threads] == [True, True]
 
 
-def until_someone_dies(seed):
+def until_someone_dies(seed, ready):
     chooser = random.Random(seed)
     try:
         with topocomm.init("cpu", timeout=1.5) as comm:
+            os.write(ready, b".")
             shared = comm.empty(30_000)
             for turn in range(10**9):
                 pattern = np.arange(chooser.choice([1, 1000, 30_000, 400_000]), dtype=np.float32) % 1000 + turn % 100
@@ -195,11 +198,16 @@ def kill_at_random(times):
     files, during_set_up, slowest = set(os.listdir("/dev/shm")), 0, 0
     for seed in range(times):
         chooser = random.Random(seed)
-        job = Job(until_someone_dies, size := chooser.randint(2, 4), seed)
-        time.sleep(chooser.random() * chooser.choice([0.02, 0.3]))
+        has_joined, ready = os.pipe()
+        job = Job(until_someone_dies, size := chooser.randint(2, 4), seed, ready)
+        os.close(ready)
+        if seed % 3:
+            os.read(has_joined, 1)
+        time.sleep(chooser.random() * (0.3 if seed % 3 else 0.02))
         os.kill(job.pids[victim := chooser.randrange(size)], signal.SIGKILL)
         killed_at = time.monotonic()
         results = job.results(seconds=20)
+        os.close(has_joined)
         assert results.pop(victim) is None
         for error, raised_at in results:
             assert re.search(rf"ranks? [\d, and]*\b{victim}\b", error), error

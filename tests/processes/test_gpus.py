@@ -151,7 +151,7 @@ def test_the_survivors_kernels_end_and_they_raise(machine, algorithm):
 
 
 def over_a_dead_link():
-    with topocomm.init(timeout=1) as comm:
+    with topocomm.init(timeout=5) as comm:
         comm.all_reduce(placed(comm, np.ones(10, np.float32)))
         return raised(comm.synchronize)
 

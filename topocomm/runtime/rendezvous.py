@@ -25,6 +25,7 @@ _MAX_MESSAGE_BYTES = 64 << 20
 _POLL_SECONDS = 0.005
 # Rank 0 knows who is missing, so the others give it time to say.
 _GRACE_SECONDS = 2.0
+_LINGER_SECONDS = 0.7
 _LONGEST_SILENCE_SECONDS = 30.0
 
 
@@ -112,9 +113,20 @@ class Meeting:
                     self._hear(link, listener)
                 return len(self._links) == self.size - 1
 
-            self._wait(all_came, lambda: [rank for rank in range(1, self.size) if rank not in self._links])
+            try:
+                self._wait(all_came, lambda: [rank for rank in range(1, self.size) if rank not in self._links])
+            except (_Reported, MismatchError):
+                self._admit_latecomers(listener)
+                raise
         for rank in self._links:
             self._send(rank, {})
+
+    def _admit_latecomers(self, listener: socket.socket) -> None:
+        """So that they hear why the meeting has failed, rather than wait for it."""
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while len(self._links) + len(self._strangers) < self.size - 1 and time.monotonic() < deadline:
+            if _readable([listener]):
+                self._hear(listener, listener)
 
     def _hear(self, link: socket.socket, listener: socket.socket) -> None:
         if link is listener:
