@@ -45,4 +45,5 @@ def test_the_choice_follows_the_size():
     assert (small["kind"], small["pieces"]) == ("one_shot", 1)
     assert middle["variant"] == "two-shot"
     assert small["predicted_us"] < middle["predicted_us"] < large["predicted_us"]
-    assert large["pieces"] >= middle["pieces"]
+    # Two copies of 1.75 times a piece must fit the scratch.
+    assert large["pieces"] >= 2 * 1.75 * 1024 / 32 > middle["pieces"]

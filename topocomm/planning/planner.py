@@ -35,7 +35,7 @@ class Planner:
         check_choice("set of links", links, LINKS)
         self.topology, self.links, self._hosts_reduce = topology, links, hosts_reduce
         self._near = network.nvlink_only(topology) if links == "nvlink" else network.nvlink_first(topology)
-        self._packings = cache((structured if len(topology.gpus) > _MOST_GPUS_FOR_ALL else packing).search)
+        self._packings = cache(structured.search if len(topology.gpus) > _MOST_GPUS_FOR_ALL else packing.search)
         self._derated = cache(Network.derated)
         self._plans = cache(self._search)
 

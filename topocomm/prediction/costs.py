@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from topocomm.schedule.tiling import GPU_ROOM_BYTES
 from topocomm.schedule.transport import Transport
 from topocomm.topology.graph import Route
 from topocomm.topology.hardware import GPU_MODELS
@@ -39,11 +40,14 @@ class GpuCosts:
     issue_seconds: float = 0
     launch_seconds: float = LAUNCH_SECONDS
     host_bytes_per_second: float = _HOST_BYTES_PER_SECOND
+    room_bytes: float = GPU_ROOM_BYTES
 
     @classmethod
     def of(cls, topology: Topology, transport: Transport = Transport.PUSH) -> "GpuCosts":
         efficiency = _NVLINK_EFFICIENCY.get(generation(topology), _OTHER_NVLINK_EFFICIENCY)
-        return cls(efficiency, _GRAPH_NODE_SECONDS if transport is Transport.COPY else 0)
+        if transport is Transport.COPY:
+            return cls(efficiency, _GRAPH_NODE_SECONDS, room_bytes=2 * GPU_ROOM_BYTES)
+        return cls(efficiency)
 
     def hop_seconds(self, route: Route) -> float:
         return NVLINK_HOP_SECONDS if is_nvlink(route) else PCIE_HOP_SECONDS

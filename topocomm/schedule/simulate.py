@@ -7,14 +7,14 @@ slowest hand-over in that round, plus the cost of issuing it. Nothing overlaps t
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from topocomm.schedule.placement import Placement
-from topocomm.schedule.program import Program, Step
+from topocomm.schedule.program import Buffer, Program, Step
 from topocomm.topology.graph import Route
 from topocomm.topology.layout import Link, Medium, Origin, is_host, node_name
 from topocomm.topology.machine import graph_of
@@ -36,6 +36,10 @@ class Costs(Protocol):
     def host_bytes_per_second(self) -> float:
         """Of sources that a NUMA node's threads combine."""
 
+    @property
+    def room_bytes(self) -> float:
+        """Of each owner's scratch, which limits the size of a piece."""
+
     def hop_seconds(self, route: Route) -> float:
         """From the end of a transfer until its reader can start."""
 
@@ -50,6 +54,7 @@ class NoCosts:
     launch_seconds: float = 0
     issue_seconds: float = 0
     host_bytes_per_second: float = math.inf
+    room_bytes: float = math.inf
 
     def hop_seconds(self, route: Route) -> float:
         return 0
@@ -103,16 +108,22 @@ class Simulation:
             self._hop[stage] = max(self._hop[stage], hop)
         self._busy = self._busy.cumsum(axis=0)
         self._lanes = [{step.lane for step in program.steps if step.stage == s} for s in range(self._stages)]
+        held: dict[int, float] = {}
+        for slot, step in program.writers.items():
+            if slot.buffer is Buffer.SCRATCH:
+                held[slot.owner] = held.get(slot.owner, 0) + program.chunks[step.chunk].share / parts
+        self._scratch_per_byte = program.ring * max(held.values(), default=0)
         self._round_costs = cache(self._round_cost)
-        self._totals = cache(self._total)
+        self._totals = lru_cache(256)(self._total)
 
     def seconds(self, nbytes: float, pieces: int) -> float:
         per_byte, fixed = self._totals(pieces)
         return self._costs.launch_seconds + fixed + per_byte * nbytes
 
-    def fastest(self, nbytes: float, least_pieces: int = 1) -> tuple[float, int]:
+    def fastest(self, nbytes: float) -> tuple[float, int]:
         """The seconds, and the number of pieces that achieves them."""
-        choices = [least_pieces, *(pieces for pieces in _PIECES if pieces > least_pieces)]
+        least = max(1, math.ceil(nbytes * self._scratch_per_byte / self._costs.room_bytes))
+        choices = [least, *(pieces for pieces in _PIECES if pieces > least)]
         return min((self.seconds(nbytes, pieces), pieces) for pieces in choices)
 
     def rounds(self, nbytes: float, pieces: int) -> Iterator[Round]:

@@ -10,6 +10,8 @@ from topocomm.text import format_size
 
 # Chunks and slices are multiples of this, so that vector loads stay aligned and workers never share a cache line.
 GRAIN_BYTES = 128
+# For the pieces of one call on GPUs: on each of them, and in each NUMA node.
+GPU_ROOM_BYTES = 32 << 20
 
 
 class Span(NamedTuple):

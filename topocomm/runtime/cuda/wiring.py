@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from topocomm.runtime.table import Pause, pauses_of, rounds_of
 from topocomm.schedule.program import Buffer, Program
+from topocomm.schedule.tiling import GPU_ROOM_BYTES
 
 # Each is a block of threads. That many fill the links of today's GPUs, and leave most of the GPU to other work.
 MAX_CHANNELS = 32
 FLAG_BYTES = 8 * MAX_CHANNELS
-# For the pieces of one call, on each GPU and in each NUMA node. Even and odd calls have one such room each.
-ROOM_BYTES = 32 << 20
+# Even and odd calls have one such room each.
+ROOM_BYTES = GPU_ROOM_BYTES
 _BYTES_PER_CHANNEL = 16 << 10
 
 
