@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 PACKAGE := pyproject.toml setup.py $(wildcard topocomm/runtime/native/*)
 
 .PHONY: bench gpu-check test test-full check venv
@@ -21,10 +22,10 @@ gpu-check:
 	$(VENV)/gpu-check/bin/python -m tools.gpu_check
 
 test: venv
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-full: venv
-	$(BIN)/python -m pytest -m ""
+	$(PYTEST) -m ""
 
 check: venv
 	$(BIN)/ruff check
