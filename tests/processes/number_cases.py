@@ -43,27 +43,6 @@ def numbers_keep_their_kind(comm):
     assert all(work.is_completed() for work in works)
 
 
-def numpy_scalars_meet_arrays(comm):
-    """On the host. Release 0.1.0 took a NumPy scalar for an array that is only read."""
-    rank = comm.rank
-    for step in range(3):
-        own = np.float32(10 * step + rank)
-        got = comm.broadcast(np.array(own) if rank else own)
-        assert (type(got), got) == (np.ndarray if rank else np.float32, 10 * step)
-        assert_same_number(comm.all_reduce(own if rank else np.array(own))[()], np.float32(30 * step + 3))
-        assert comm.all_reduce(own if rank else np.array(own), "max", out=np.zeros((), np.float32)) == 10 * step + 2
-        assert comm.reduce(own if rank else np.array(own)) == (own if rank else 30 * step + 3)
-        gathered = comm.all_gather(own) if rank else comm.all_gather(np.array(own), async_op=True).wait()
-        assert_same_bits(gathered, np.arange(3, dtype=np.float32) + 10 * step)
-    with pytest.raises(MismatchError, match="rank 0 passed the type float32, but ranks 1 and 2 passed the type int32"):
-        comm.broadcast(np.zeros((), np.int32) if rank else own)
-    with pytest.raises(MismatchError, match="passed the type number"):
-        comm.all_reduce([own, 1.0, np.array(own)][rank])
-    with pytest.raises(MismatchError, match="rank 2 passed op=max"):
-        comm.all_reduce(own, "max" if rank == 2 else "sum")
-    assert comm.all_reduce(rank) == 3
-
-
 def bad_numbers_are_refused_by_all(comm):
     rank = comm.rank
     with pytest.raises(OverflowError, match="reduce: The sum does not fit int32"):
@@ -80,6 +59,8 @@ def bad_numbers_are_refused_by_all(comm):
         comm.broadcast(None if rank else placed(comm, np.zeros(4)))
     with pytest.raises(MismatchError, match="rank 1 passed the type uint8, but ranks 0 and 2 passed the type number"):
         comm.all_gather(placed(comm, np.zeros(32, np.uint8)) if rank == 1 else 1)
+    with pytest.raises(MismatchError, match="rank 0 passed the type number, but ranks 1 and 2 passed the type float32"):
+        comm.all_reduce(placed(comm, np.ones((), np.float32)) if rank else np.float32(1))
     with pytest.raises(ValueError, match="The root passed 2 numbers"):
         comm.scatter(None if rank else [1, 2])
     assert comm.all_reduce(rank) == 3

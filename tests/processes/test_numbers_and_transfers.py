@@ -19,8 +19,6 @@ def everything(device, count):
     with topocomm.init(device, timeout=TIMEOUT) as comm:
         number_cases.numbers_keep_their_kind(comm)
         number_cases.bad_numbers_are_refused_by_all(comm)
-        if device == "cpu":
-            number_cases.numpy_scalars_meet_arrays(comm)
         transfer_cases.shifts_round_a_ring(comm, count)
         transfer_cases.a_group_in_any_order(comm, count)
         transfer_cases.a_group_beside_plain_calls(comm)

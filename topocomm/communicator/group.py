@@ -139,7 +139,7 @@ class Group:
             with self._telling_peers_of_errors(collective):
                 regions, staged = prepared.stage(regions, call.streams)
         may_tune = not key.is_captured and not key.shown and not self.tuner.is_settled(collective, key.size_class)
-        ticket, is_tuned, _ = self._launch(prepared, call, regions, (call.views, staged), bool(async_op), may_tune)
+        ticket, is_tuned = self._launch(prepared, call, regions, (call.views, staged), bool(async_op), may_tune)
         if is_tuned:
             with self._failing_group_on_error():
                 self.tuner.after(collective, key.size_class, self, call.streams)
@@ -239,26 +239,15 @@ class Group:
         with self._telling_peers_of_errors(collective):
             call = NumberCall.checked(self.validator, collective, op, root, given, out, stream)
             packed = call.packed() if len(self.devices) < self.size else None
-        # An asynchronous call cannot be repeated, as later calls may have followed it by then.
-        passed = c.PASSED_SCALAR if isinstance(given, np.generic) and not is_async else c.PASSED_OTHER
-        gathered = ([], None) if packed is None else self._gather_on_hosts(packed, call.shown, is_async, passed)
-        if gathered is None:
-            result = self.call(CODES[collective], op, root, own := np.array(given), out, None, None, False, None)
-            return own[()] if result is own else result
-        works, every = gathered
+        works, every = ([], None) if packed is None else self._gather_on_hosts(packed, call.shown, is_async)
 
         def finish() -> Any:
             return call.result(call.own if every is None else scalars.unpack(every.tobytes()))
 
         return CompositeWork(works, finish) if is_async else finish()
 
-    def _gather_on_hosts(
-        self, own: bytes, shown: Shown, is_async: bool, passed: int
-    ) -> tuple[list[Work[None]], Any] | None:
-        """The work to wait for, if any, and the array that then holds every process's bytes.
-
-        None if this rank has passed a NumPy scalar and others have passed arrays. They are then repeating their call.
-        """
+    def _gather_on_hosts(self, own: bytes, shown: Shown, is_async: bool) -> tuple[list[Work[None]], Any]:
+        """The work to wait for, if any, and the array that then holds every process's bytes."""
         if None not in self.devices.values():
             # Every collective on GPUs waits for the other hosts, so this one may too.
             prepared, step = _described_agreement(shown), c.PAYLOAD_BYTES
@@ -270,9 +259,8 @@ class Group:
         call = Call(key, source.shape, [len(own)] * self.size, False, [0], (), source, None, [source, target])
         call.nbytes = target.size
         regions = [Region(each.address, each.size) for each in (source, target)]
-        prepared = self._chosen.get(key) or self._choose(key, call)
-        ticket, _, passed = self._launch(prepared, call, regions, call.views, is_async, passed=passed)
-        return None if passed == c.PASSED_ARRAYS else ([Work(self.progress, ticket, None, ())], target.array)
+        ticket, _ = self._launch(self._chosen.get(key) or self._choose(key, call), call, regions, call.views, is_async)
+        return [Work(self.progress, ticket, None, ())], target.array
 
     def _choose(self, key: CallKey, call: Call) -> Prepared:
         if not key.size_class:
@@ -366,15 +354,13 @@ class Group:
         kept: object,
         is_async: bool = False,
         may_tune: bool = False,
-        passed: int = c.PASSED_ARRAYS,
-    ) -> tuple[int, bool, int]:
+    ) -> tuple[int, bool]:
         rows, flags = bytes(array.array("q", call.rows)), (call.has_counts, is_async, call.key.is_captured, may_tune)
-        return self.dispatcher.launch(prepared, call.shape, rows, regions, call.streams, kept, *flags, passed)
+        return self.dispatcher.launch(prepared, call.shape, rows, regions, call.streams, kept, *flags)
 
     def _agree(self, prepared: Prepared, is_async: bool = False) -> int:
         nothing, streams = [Region()] * (2 * len(self.devices)), [0] * len(self.devices)
-        flags = False, is_async, False, False
-        return self.dispatcher.launch(prepared, (), b"", nothing, streams, None, *flags, c.PASSED_OTHER)[0]
+        return self.dispatcher.launch(prepared, (), b"", nothing, streams, None, False, is_async, False, False)[0]
 
     @contextmanager
     def _telling_peers_of_errors(self, name: str) -> Iterator[None]:

@@ -114,13 +114,9 @@ class Dispatcher:
         is_async: bool,
         is_captured: bool,
         may_tune: bool,
-        passed: int,
         /,
-    ) -> tuple[int, bool, int]:
-        """A call that Python has checked. Returns its ticket, whether every rank said `may_tune`, and what to pass.
-
-        The last is `passed`, unless a NumPy scalar has met arrays. Then nothing has moved, and it is `PASSED_ARRAYS`.
-        """
+    ) -> tuple[int, bool]:
+        """A call that Python has checked. Returns its ticket, and whether every rank said `may_tune`."""
 
     def exchange(self, prepared: object, shape: tuple[int, ...], own: bytes, /) -> bytes:
         """A call that gives the bytes of every process, one after another."""

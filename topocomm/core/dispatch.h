@@ -118,13 +118,10 @@ typedef struct {
 /* In a shape: the ranks need not agree on this length. */
 enum { ANY_LENGTH = -1 };
 
-/* What a rank has passed to a call. A NumPy scalar counts as a number, unless other ranks have passed arrays. */
-enum { PASSED_ARRAYS = 0, PASSED_SCALAR = 1, PASSED_OTHER = 2 };
-
 /* A rank's call, for the error if the ranks' calls differ. */
 typedef struct {
     char text[TEXT_BYTES];
-    int passed, axes, count_count;
+    int axes, count_count;
     long long shape[SHOWN_AXES];
     long long counts[MAX_RANKS];
 } Description;

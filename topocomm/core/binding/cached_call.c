@@ -331,7 +331,6 @@ static inline __attribute__((always_inline)) PyObject *call_in_turn(PyDispatcher
     Call *call = &r.call;
     call->prepared = forced, call->arrays = arrays, call->streams = streams, call->rows = rows, call->segment_count = segment_count;
     call->is_async = is_async, call->is_forced = forced, call->is_captured = call->may_tune = false, call->ready = NULL;
-    call->passed = PASSED_ARRAYS;
     const Attempt outcome = attempt(&r, &result);
     for (int i = 0; i < 2 * local; i++) Py_XDECREF(objects[i]);
     if (outcome != DECLINED) return result;

@@ -54,8 +54,8 @@ static PyObject *launch(PyObject *self, PyObject *arguments) {
     PyObject *regions, *handles, *kept, *result = NULL;
     Py_ssize_t row_bytes;
     int has_counts, is_async, is_captured, may_tune;
-    if (!PyArg_ParseTuple(arguments, "O&O&y#OOOppppi", read_prepared, &call.prepared, read_shape, &call, &call.rows, &row_bytes,
-                          &regions, &handles, &kept, &has_counts, &is_async, &is_captured, &may_tune, &call.passed) ||
+    if (!PyArg_ParseTuple(arguments, "O&O&y#OOOpppp", read_prepared, &call.prepared, read_shape, &call, &call.rows, &row_bytes,
+                          &regions, &handles, &kept, &has_counts, &is_async, &is_captured, &may_tune) ||
         !take_turn(SELF))
         return NULL;
     const int local = SELF->core->config->local_count;
@@ -66,7 +66,7 @@ static PyObject *launch(PyObject *self, PyObject *arguments) {
     if (read_regions(regions, 2 * local, arrays) && read_handles(handles, local, streams)) {
         find_in_heap(SELF->core, &call);
         if (run_dispatch(SELF, &call, is_async || SELF->core->gpus ? kept : NULL))
-            result = Py_BuildValue("KNi", (unsigned long long)call.ticket, PyBool_FromLong(call.may_tune), call.passed);
+            result = Py_BuildValue("KN", (unsigned long long)call.ticket, PyBool_FromLong(call.may_tune));
     }
     end_turn(SELF);
     return result;

@@ -6,7 +6,6 @@ void describe_call(const Call *call, Description *description) {
     const size_t length = strnlen(call->prepared->description, TEXT_BYTES - 1);
     memcpy(description->text, call->prepared->description, length);
     description->text[length] = 0, description->axes = call->axes;
-    description->passed = call->prepared->kind == AGREE_ONLY ? PASSED_OTHER : call->passed;
     description->count_count = call->has_counts ? lesser(call->segment_count, MAX_RANKS) : 0;
     memcpy(description->shape, call->shape, call->axes * sizeof(int64_t));
     for (int i = 0; i < description->count_count; i++) description->counts[i] = call->rows[i];

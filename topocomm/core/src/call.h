@@ -17,7 +17,6 @@ typedef struct {
     int64_t shape[SHOWN_AXES];
     uint64_t shape_hash;  /* Of all but axis 0. */
     bool has_counts, is_async, is_captured;
-    int passed;           /* PASSED_SCALAR turns into PASSED_ARRAYS if the caller must repeat the call with an array. */
     bool is_forced;       /* The tuner's, which traces leave out. */
     bool is_deferred;     /* It is launched without waiting for the other hosts: see call_log.h. */
     bool may_tune;        /* Afterwards: whether every rank said so. */

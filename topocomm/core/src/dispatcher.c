@@ -169,12 +169,8 @@ static Outcome make_call(Dispatcher *dispatcher, Call *call, Caller *caller) {
     if (is_users) count_call(dispatcher, call);
     const int64_t started = is_traced ? nanoseconds() : 0;
     const uint64_t callers = use_default_rounding();
-    Outcome outcome;
-    do {
-        outcome = begin_call(dispatcher, call, caller);
-        if (outcome == DONE) outcome = run_call(dispatcher, call, caller);
-    } while (outcome == SCALARS_MET_ARRAYS && call->passed == PASSED_ARRAYS);
-    if (outcome == SCALARS_MET_ARRAYS) call->passed = PASSED_ARRAYS, outcome = DONE;
+    Outcome outcome = begin_call(dispatcher, call, caller);
+    if (outcome == DONE) outcome = run_call(dispatcher, call, caller);
     restore_rounding(callers);
     if (is_traced) trace_call(dispatcher->config, call, dispatcher->calls, started, outcome == DISAGREED, outcome == FAILED);
     return end_call(dispatcher, call, outcome);

@@ -6,8 +6,7 @@
 #include "state.h"
 #include "streaming.h"
 
-/* SCALARS_MET_ARRAYS: nothing has moved, and all the ranks are to repeat the call with arrays. */
-typedef enum { DONE, DISAGREED, FAILED, SCALARS_MET_ARRAYS } Outcome;
+typedef enum { DONE, DISAGREED, FAILED } Outcome;
 
 typedef struct Dispatcher Dispatcher;
 

@@ -152,11 +152,9 @@ static __attribute__((cold, noinline)) Outcome describe(Dispatcher *dispatcher, 
     } else if (has_all) {
         has_all = dispatcher->hooks->all_gather(dispatcher, &own, sizeof own, mismatch->descriptions);
     }
-    unsigned passed = 0;
-    for (int rank = 0; has_all && rank < config->size; rank++) passed |= 1 << mismatch->descriptions[rank].passed;
-    if (!has_all || passed == (1 << PASSED_ARRAYS | 1 << PASSED_SCALAR)) {
+    if (!has_all) {
         free(mismatch);
-        return has_all ? SCALARS_MET_ARRAYS : FAILED;
+        return FAILED;
     }
     add_mismatch(dispatcher, mismatch);
     return DISAGREED;
