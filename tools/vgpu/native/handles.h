@@ -1,8 +1,9 @@
-// Opaque handles that are never reused, so that a stale one is always recognised.
+// Opaque handles. A stale one is recognised for as long as it has not been given out again.
 #pragma once
 
 #include <memory>
 #include <unordered_map>
+#include <vector>
 
 #include "facts.h"
 #include "failure.h"
@@ -11,13 +12,17 @@ namespace vgpu {
 
 inline uintptr_t last_handle = 0x1000;  // Above the values that name default streams.
 
+enum class Reuse { kNever, kAtOnce };
+
 template <class Handle, class Object>
 class Handles {
  public:
-  explicit Handles(const char *kind) : kind_(kind) {}
+  explicit Handles(const char *kind, Reuse reuse = Reuse::kNever) : kind_(kind), reuse_(reuse) {}
 
   Handle add(std::shared_ptr<Object> object) {
-    auto handle = reinterpret_cast<Handle>(last_handle += 0x10);
+    if (spare_.empty()) spare_.push_back(reinterpret_cast<Handle>(last_handle += 0x10));
+    Handle handle = spare_.back();
+    spare_.pop_back();
     objects_[handle] = std::move(object);
     return handle;
   }
@@ -33,10 +38,13 @@ class Handles {
   void remove(Handle handle) {
     at(handle);
     objects_.erase(handle);
+    if (reuse_ == Reuse::kAtOnce) spare_.push_back(handle);
   }
 
  private:
   const char *kind_;
+  Reuse reuse_;
+  std::vector<Handle> spare_;
   std::unordered_map<Handle, std::shared_ptr<Object>> objects_;
 };
 

@@ -16,7 +16,7 @@ struct DeviceStreams {
   std::vector<StreamPtr> destroyed;  // Their work still belongs to the device.
 };
 
-auto &stream_handles = *new Handles<cudaStream_t, Stream>("stream");
+auto &stream_handles = *new Handles<cudaStream_t, Stream>("stream", Reuse::kAtOnce);
 
 DeviceStreams &streams_of(int gpu) {
   static auto &all = *new std::map<int, DeviceStreams>;

@@ -16,12 +16,15 @@ struct CapturePoint {
   std::vector<size_t> tails;
 };
 
+inline uint64_t last_stream_id = 0;
+
 struct Stream {
   int gpu;
   std::string name;
   unsigned flags = cudaStreamDefault;
   int priority = 0;
   bool is_legacy = false;
+  uint64_t id = ++last_stream_id;
   OperationPtr last = nullptr;
   WorkQueue *queue = nullptr;
   CapturePoint captured = {};

@@ -122,6 +122,10 @@ cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *priority) {
   return runtime_call(__func__, [&] { output(priority) = streams::resolve(stream)->priority; });
 }
 
+cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long *id) {
+  return runtime_call(__func__, [&] { output(id) = streams::resolve(stream)->id; });
+}
+
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return runtime_call(__func__, [&] { scheduler::wait(streams::end_of(*streams::resolve(stream))); });
 }
@@ -264,6 +268,10 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
 
 CUresult cuStreamDestroy_v2(CUstream stream) {
   return driver_call(__func__, [&] { streams::destroy(stream); });
+}
+
+CUresult cuStreamGetId(CUstream stream, unsigned long long *id) {
+  return driver_call(__func__, [&] { output(id) = streams::resolve(stream)->id; });
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
