@@ -37,6 +37,8 @@ def describe(machine: Machine, options: Options) -> Facts:
     yield "nccl.latency_us", machine.nccl_latency_us
     yield "jitter_us", machine.jitter_us
     yield "pinned_bytes", machine.pinned_bytes
+    yield "exports_ipc", int(machine.exports_ipc)
+    yield "opens_ipc", int(machine.opens_ipc)
     yield "cuda_order", _cuda_order(machine, options.shuffle, options.seed)
     yield from _paths(machine)
     for function, code in machine.nvml_errors.items():

@@ -12,7 +12,7 @@ FORMS = (
     "drop:A-B, corrupt:A-B, hang:A-B, lane-down:A-B, lane-down:A-switch, lane-down:A-cpu, lost:A, no-permission:A, "
     "mig:A, narrow:A:WIDTH, idle:A:GENERATION, anonymous-switch, pin-limit:MIB, nvml:FUNCTION:ERROR, "
     "slow:A-B:FACTOR, slow:nvlink:FACTOR, slow:host:FACTOR, slow:nccl:FACTOR, latency:nccl:MICROSECONDS, "
-    "jitter:MILLISECONDS"
+    "jitter:MILLISECONDS, no-ipc, no-ipc:open"
 )
 
 
@@ -66,6 +66,10 @@ def _inject(machine: Machine, fault: str) -> None:
             machine.gpus[index(gpu)].idle_pcie_generation = int(generation)
         case ["pin-limit", mib]:
             machine.pinned_bytes = round(_number(mib, least=0) * 2**20)
+        case ["no-ipc"]:
+            machine.exports_ipc = machine.opens_ipc = False
+        case ["no-ipc", "open"]:
+            machine.opens_ipc = False
         case ["anonymous-switch"]:
             machine.settings.switch_bus_ids = []
         case ["nvml", function, error]:

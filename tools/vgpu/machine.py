@@ -71,6 +71,8 @@ class Machine:
     jitter_us: int = 0
     # The most that one call may register.
     pinned_bytes: int = 2**62
+    exports_ipc: bool = True
+    opens_ipc: bool = True
 
     def active_lanes(self, gpu: int, remote: int | str) -> list[Lane]:
         return [lane for lane in self.lanes[gpu] if lane.active and lane.remote == remote]

@@ -129,6 +129,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const vo
 
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *handle, void *pointer) {
   return runtime_call(__func__, [&] {
+    if (!facts::number("exports_ipc")) refuse(cudaErrorInvalidResourceHandle);
     output(handle) = allocations::export_handle(*allocation_starting_at(pointer, Origin::kMalloc, "cudaMalloc"));
   });
 }
@@ -136,6 +137,7 @@ cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *handle, void *pointer) {
 cudaError_t cudaIpcOpenMemHandle(void **pointer, cudaIpcMemHandle_t handle, unsigned flags) {
   return runtime_call(__func__, [&] {
     if (flags != cudaIpcMemLazyEnablePeerAccess) misuse(cudaErrorInvalidValue, "the flag must be LazyEnablePeerAccess");
+    if (!facts::number("opens_ipc")) refuse(cudaErrorInvalidResourceHandle);
     int gpu = devices::current(), owner = allocations::exporting_gpu(handle);
     if (owner != gpu && !devices::has_peer_access(gpu, owner)) {
       if (!devices::can_access_peer(gpu, owner)) refuse(cudaErrorPeerAccessUnsupported);
