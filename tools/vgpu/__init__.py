@@ -5,12 +5,14 @@ The manual is docs/virtual-gpus.md.
 
 from .errors import VgpuError
 from .inprocess import (
+    Launch,
     activate,
     allocated_bytes,
     calls,
     has_real_gpu,
     inherited_by_children,
     is_active,
+    launches,
     link_bytes,
     reseed,
     reset_counters,
@@ -19,6 +21,7 @@ from .inprocess import (
 )
 
 __all__ = [
+    "Launch",
     "VgpuError",
     "activate",
     "allocated_bytes",
@@ -26,6 +29,7 @@ __all__ = [
     "has_real_gpu",
     "inherited_by_children",
     "is_active",
+    "launches",
     "link_bytes",
     "reseed",
     "reset_counters",

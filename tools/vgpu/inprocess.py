@@ -10,14 +10,23 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 from . import build, faults, journal, launcher, relink, session
 from .errors import VgpuError
 from .machine import Machine, load
 from .options import Options
+
+
+class Launch(NamedTuple):
+    """A kernel's name, and the attributes that it was launched with."""
+
+    kernel: str
+    is_remote: bool = False
+    is_dependent: bool = False
 
 
 @dataclass
@@ -27,6 +36,7 @@ class _State:
     folder: Path | None = None
     # Resetting moves this mark instead of the counters, so the launcher's report stays complete.
     baseline: journal.Counters | None = None
+    earlier_launches: Counter[Launch] = field(default_factory=Counter)
 
 
 _state = _State()
@@ -98,13 +108,18 @@ def link_bytes() -> dict[tuple[str, str], int]:
     return dict(_counters().link_bytes - (_state.baseline or journal.Counters()).link_bytes)
 
 
+def launches() -> Counter[Launch]:
+    """How often each kernel has been launched or captured. Replays are not counted."""
+    return _all_launches() - _state.earlier_launches
+
+
 def take_largest_grid() -> int:
     """The most blocks of any launch since the last call."""
     return int(_core().vgpu_take_largest_grid())
 
 
 def reset_counters() -> None:
-    _state.baseline = _counters()
+    _state.baseline, _state.earlier_launches = _counters(), _all_launches()
 
 
 def reseed(seed: int) -> None:
@@ -124,6 +139,14 @@ def _counters() -> journal.Counters:
     return journal.read_counters([Path(os.fsdecode(_core().vgpu_settled_counters()))])
 
 
+def _all_launches() -> Counter[Launch]:
+    counts: Counter[Launch] = Counter()
+    for line in _core().vgpu_launches().decode().splitlines():
+        kernel, remote, dependent, count = line.split("\t")
+        counts[Launch(kernel, remote == "1", dependent == "1")] += int(count)
+    return counts
+
+
 def _core() -> ctypes.CDLL:
     if not is_active():
         raise VgpuError("this process has no virtual GPUs: call activate(), or use the launcher")
@@ -131,6 +154,7 @@ def _core() -> ctypes.CDLL:
         _state.core = ctypes.CDLL(build.CORE)
         _state.core.vgpu_take_problems.restype = ctypes.c_char_p
         _state.core.vgpu_settled_counters.restype = ctypes.c_char_p
+        _state.core.vgpu_launches.restype = ctypes.c_char_p
         _state.core.vgpu_allocated_bytes.restype = ctypes.c_int64
     return _state.core
 

@@ -41,8 +41,12 @@ struct Event {
 
 // Something to run. A graph keeps it, and runs a copy of the step at each launch.
 struct Work {
+  enum Kind { kOther, kKernel, kCopy, kMemset, kHostFunction, kEventWait, kEventRecord };
+
   std::string name;
   Step step;
+  Kind kind = kOther;
+  bool is_dependent = false;  // A kernel that may start before the kernel ahead of it has ended.
 };
 
 namespace streams {

@@ -287,6 +287,11 @@ def _control(parts: _Parts) -> str:
     return statements.get(parts.opcode, 'thread.trap("a trap");')
 
 
+def _grid_dependency(parts: _Parts) -> str:
+    """Both do nothing while every kernel starts after the one ahead of it has ended."""
+    return {"wait": "", "launch_dependents": ""}[parts.take("wait", "launch_dependents")]
+
+
 _RULES: dict[str, Callable[[_Parts], str]] = {
     **dict.fromkeys(_PLAIN, _plain),
     **dict.fromkeys(("addc", "subc", "madc"), _with_carry),
@@ -302,4 +307,5 @@ _RULES: dict[str, Callable[[_Parts], str]] = {
     "set": _set,
     "shfl": _shuffle,
     "vote": _vote,
+    "griddepcontrol": _grid_dependency,
 }

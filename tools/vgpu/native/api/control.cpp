@@ -51,6 +51,16 @@ int vgpu_take_largest_grid() {
   return std::exchange(largest_grid, 0);
 }
 
+const char *vgpu_launches() {
+  if (scheduler::is_forked()) return "";
+  scheduler::Locked locked;
+  std::string lines;
+  for (const auto &[key, count] : launch_counts) {
+    lines += concat(key.first->name, "\t", key.second.is_remote, "\t", key.second.is_dependent, "\t", count, "\n");
+  }
+  return keep_for_caller(lines);
+}
+
 int64_t vgpu_allocated_bytes(int ordinal) {
   if (scheduler::is_forked()) return -1;
   scheduler::Locked locked;

@@ -74,6 +74,7 @@ int attribute_of(const cudaDeviceProp &device, cudaDeviceAttr attribute) {
     case cudaDevAttrCanMapHostMemory: return device.canMapHostMemory;
     case cudaDevAttrHostRegisterSupported: return device.hostRegisterSupported;
     case cudaDevAttrStreamPrioritiesSupported: return device.streamPrioritiesSupported;
+    case cudaDevAttrMemSyncDomainCount: return device.major >= 9 ? 4 : 1;
     case cudaDevAttrComputeMode: return cudaComputeModeDefault;
     case cudaDevAttrClockRate:
     case cudaDevAttrMemoryClockRate: return 1'000'000;  // kHz

@@ -102,6 +102,62 @@ std::vector<char> pack_parameters(const KernelCode &code, void **arguments) {
   return packed;
 }
 
+LaunchAttributes attributes_in(const CUlaunchConfig &config, int gpu) {
+  if (config.numAttrs && !config.attrs) misuse(cudaErrorInvalidValue, "a null pointer for the attributes");
+  LaunchAttributes found;
+  for (const CUlaunchAttribute &attribute : std::span(config.attrs, config.numAttrs)) {
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN) {
+      unsigned domain = attribute.value.memSyncDomain;
+      if (domain > CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE) misuse(cudaErrorInvalidValue, "an unknown memory-sync domain");
+      found.is_remote = domain == CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE;
+    } else if (attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
+      found.is_dependent = attribute.value.programmaticStreamSerializationAllowed;
+    } else if (attribute.id != CU_LAUNCH_ATTRIBUTE_IGNORE) {
+      misuse(cudaErrorNotSupported, concat("launch attribute ", attribute.id, " is not modelled"));
+    }
+  }
+  if (found.is_dependent && facts::number(facts::key(gpu, "cuda_capability")) < 90) {
+    misuse(cudaErrorNotSupported, "a dependent launch needs compute capability 9.0");
+  }
+  return found;
+}
+
+bool launches_block() {
+  static const char *setting = std::getenv("CUDA_LAUNCH_BLOCKING");
+  static const bool blocks = setting && std::atoi(setting);
+  return blocks;
+}
+
+void launch_kernel(const CUlaunchConfig &config, CUfunction handle, void **arguments, void **extra) {
+  jitter();
+  const auto &[module, code] = *function_handles.at(handle);
+  StreamPtr stream = streams::resolve(config.hStream);
+  if (module->gpu != stream->gpu || module->gpu != devices::current()) {
+    misuse(cudaErrorInvalidResourceHandle,
+           concat("wrong device: ", code->name, " was loaded on ", devices::name(module->gpu), ", and is launched on ",
+                  stream->name, " while ", devices::name(devices::current()), " is current"));
+  }
+  if (extra && arguments) misuse(cudaErrorInvalidValue, "the arguments are given in two ways");
+  Dim3 grid{config.gridDimX, config.gridDimY, config.gridDimZ}, block{config.blockDimX, config.blockDimY, config.blockDimZ};
+  u64 shared_bytes = u64(code->static_shared_bytes) + config.sharedMemBytes;
+  check_shape(*code, grid, block, shared_bytes);
+  LaunchAttributes attributes = attributes_in(config, module->gpu);
+  largest_grid = std::max(largest_grid, volume(grid));
+  ++launch_counts[{code, attributes}];
+  static const bool executes = facts::number("execute");
+  if (executes) {
+    auto parameters = extra ? parameters_in(extra, *code) : pack_parameters(*code, arguments);
+    Work work = kernel_work({module, code, grid, block, u32(shared_bytes), std::move(parameters), attributes});
+    OperationPtr operation = streams::enqueue(*stream, std::move(work));
+    if (operation && launches_block()) {
+      deadlock::Obstacle obstacle("CUDA_LAUNCH_BLOCKING makes the launch of " + *operation->label + " wait for it");
+      scheduler::wait(operation);
+    }
+  } else if (stream->captured.capture) {
+    streams::enqueue(*stream, {concat("kernel ", code->name), nullptr, Work::kKernel, attributes.is_dependent});
+  }
+}
+
 }  // namespace
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
@@ -168,28 +224,15 @@ CUresult cuOccupancyMaxPotentialBlockSize(int *blocks, int *threads, CUfunction 
 }
 
 CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned dynamic_shared_bytes, CUstream stream_handle,
+                        unsigned block_y, unsigned block_z, unsigned dynamic_shared_bytes, CUstream stream,
                         void **arguments, void **extra) {
+  CUlaunchConfig config{grid_x, grid_y, grid_z, block_x, block_y, block_z, dynamic_shared_bytes, stream, nullptr, 0};
+  return driver_call(__func__, [&] { launch_kernel(config, handle, arguments, extra); });
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction handle, void **arguments, void **extra) {
   return driver_call(__func__, [&] {
-    jitter();
-    const auto &[module, code] = *function_handles.at(handle);
-    StreamPtr stream = streams::resolve(stream_handle);
-    if (module->gpu != stream->gpu || module->gpu != devices::current()) {
-      misuse(cudaErrorInvalidResourceHandle,
-             concat("wrong device: ", code->name, " was loaded on ", devices::name(module->gpu), ", and is launched on ",
-                    stream->name, " while ", devices::name(devices::current()), " is current"));
-    }
-    if (extra && arguments) misuse(cudaErrorInvalidValue, "the arguments are given in two ways");
-    Dim3 grid{grid_x, grid_y, grid_z}, block{block_x, block_y, block_z};
-    u64 shared_bytes = u64(code->static_shared_bytes) + dynamic_shared_bytes;
-    check_shape(*code, grid, block, shared_bytes);
-    largest_grid = std::max(largest_grid, volume(grid));
-    static const bool executes = facts::number("execute");
-    if (executes) {
-      auto parameters = extra ? parameters_in(extra, *code) : pack_parameters(*code, arguments);
-      streams::enqueue(*stream, kernel_work({module, code, grid, block, u32(shared_bytes), std::move(parameters)}));
-    } else if (stream->captured.capture) {
-      streams::enqueue(*stream, {concat("kernel ", code->name), nullptr});
-    }
+    if (!config) misuse(cudaErrorInvalidValue, "a null pointer for the configuration");
+    launch_kernel(*config, handle, arguments, extra);
   });
 }

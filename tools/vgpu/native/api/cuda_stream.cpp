@@ -84,7 +84,7 @@ Work host_work(std::function<void()> function) {
               scheduler::resume(operation);
             }).detach();
             return Progress::kAway;
-          }};
+          }, Work::kHostFunction};
 }
 
 }  // namespace

@@ -7,6 +7,13 @@
 
 namespace vgpu {
 
+struct LaunchAttributes {
+  auto operator<=>(const LaunchAttributes &) const = default;
+
+  bool is_remote = false;     // In the remote memory-sync domain, which changes only the speed of fences.
+  bool is_dependent = false;  // It may start before the kernel ahead of it has ended.
+};
+
 // Everything that cuLaunchKernel was given.
 struct Launch {
   std::shared_ptr<const Module> module;
@@ -14,6 +21,7 @@ struct Launch {
   Dim3 grid, block;
   u32 shared_bytes;
   std::vector<char> parameters;
+  LaunchAttributes attributes;
 };
 
 inline u64 volume(Dim3 size) { return u64(size.x) * size.y * size.z; }

@@ -104,12 +104,13 @@ class Grid {
 Work kernel_work(Launch launch) {
   std::string name = concat("kernel ", launch.code->name);
   auto shared = std::make_shared<const Launch>(std::move(launch));
-  return {name, [shared, grid = std::shared_ptr<Grid>()](const OperationPtr &operation) mutable {
-            if (!grid) grid = std::make_shared<Grid>(shared, *operation);
-            Progress progress = operation->is_doomed ? Progress::kDone : grid->step();
-            if (progress == Progress::kDone) grid->finish();
-            return progress;
-          }};
+  auto step = [shared, grid = std::shared_ptr<Grid>()](const OperationPtr &operation) mutable {
+    if (!grid) grid = std::make_shared<Grid>(shared, *operation);
+    Progress progress = operation->is_doomed ? Progress::kDone : grid->step();
+    if (progress == Progress::kDone) grid->finish();
+    return progress;
+  };
+  return {name, step, Work::kKernel, shared->attributes.is_dependent};
 }
 
 }  // namespace vgpu

@@ -9,6 +9,8 @@ namespace vgpu {
 
 // The most blocks of any launch, since it was last reset.
 inline u64 largest_grid = 0;
+// How often each kernel has been launched or captured, with each set of attributes.
+inline auto &launch_counts = *new std::map<std::pair<const KernelCode *, LaunchAttributes>, u64>;
 
 Work kernel_work(Launch launch);
 
