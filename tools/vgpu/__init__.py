@@ -6,6 +6,7 @@ The manual is docs/virtual-gpus.md.
 from .errors import VgpuError
 from .inprocess import (
     Launch,
+    Node,
     activate,
     allocated_bytes,
     calls,
@@ -14,6 +15,7 @@ from .inprocess import (
     is_active,
     launches,
     link_bytes,
+    nodes_of,
     reseed,
     reset_counters,
     take_largest_grid,
@@ -22,6 +24,7 @@ from .inprocess import (
 
 __all__ = [
     "Launch",
+    "Node",
     "VgpuError",
     "activate",
     "allocated_bytes",
@@ -31,6 +34,7 @@ __all__ = [
     "is_active",
     "launches",
     "link_bytes",
+    "nodes_of",
     "reseed",
     "reset_counters",
     "take_largest_grid",

@@ -12,13 +12,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from . import build, faults, journal, launcher, relink, session
 from .errors import VgpuError
 from .machine import Machine, load
 from .options import Options
+
+# In the order of Work::Kind in native/streams.h.
+_NODE_KINDS = ("other", "kernel", "copy", "memset", "host function", "event wait", "event record")
+
+
+class Node(NamedTuple):
+    """A node of a graph. Only a kernel has a name. The dependencies are places in the graph's list of nodes."""
+
+    kind: str
+    name: str
+    dependencies: list[int]
 
 
 class Launch(NamedTuple):
@@ -113,6 +124,19 @@ def launches() -> Counter[Launch]:
     return _all_launches() - _state.earlier_launches
 
 
+def nodes_of(graph: Any) -> list[Node]:
+    """The nodes of CuPy's graph, or of the graph with this handle, in the order in which they were made."""
+    lines: bytes | None = _core().vgpu_nodes_of(ctypes.c_void_p(getattr(graph, "graph", graph)))
+    if lines is None:
+        raise VgpuError("the graph was destroyed, or never created")
+    nodes = []
+    for line in lines.decode().splitlines():
+        number, name, *dependencies = line.split("\t")
+        kind = _NODE_KINDS[int(number)]
+        nodes.append(Node(kind, name.split()[-1] if kind == "kernel" else "", sorted(map(int, dependencies))))
+    return nodes
+
+
 def take_largest_grid() -> int:
     """The most blocks of any launch since the last call."""
     return int(_core().vgpu_take_largest_grid())
@@ -155,6 +179,7 @@ def _core() -> ctypes.CDLL:
         _state.core.vgpu_take_problems.restype = ctypes.c_char_p
         _state.core.vgpu_settled_counters.restype = ctypes.c_char_p
         _state.core.vgpu_launches.restype = ctypes.c_char_p
+        _state.core.vgpu_nodes_of.restype = ctypes.c_char_p
         _state.core.vgpu_allocated_bytes.restype = ctypes.c_int64
     return _state.core
 

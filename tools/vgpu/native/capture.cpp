@@ -16,23 +16,46 @@ namespace capture {
 namespace {
 
 auto &open_captures = *new std::vector<std::shared_ptr<Capture>>;
-uint64_t last_capture_id = 0;
 thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
 
-void close(std::shared_ptr<Capture> capture) {
+void close(std::shared_ptr<Capture> capture, bool keeps_graph) {
   for (const StreamPtr &member : std::exchange(capture->members, {})) member->captured = {};
   std::erase(open_captures, capture);
+  capture->graph = nullptr;
+  if (!keeps_graph) graph_handles.remove(capture->handle);
 }
 
-// The first node that does not lead to one of the tails, or null.
-const GraphNode *find_unjoined(const Graph &graph, const std::vector<size_t> &tails) {
-  std::vector<bool> joined(graph.size());
-  for (size_t tail : tails) joined[tail] = true;
-  for (size_t node = graph.size(); node--;) {
-    if (!joined[node]) return &graph[node];
-    for (size_t earlier : graph[node].dependencies) joined[earlier] = true;
+// The label of the last captured node that does not lead to one of the tails, or null.
+Label find_unjoined(const Capture &capture, std::vector<size_t> tails) {
+  const auto &nodes = capture.graph->nodes;
+  std::vector<bool> joined(nodes.size());
+  tails.insert(tails.end(), capture.cut_off.begin(), capture.cut_off.end());
+  while (!tails.empty()) {
+    size_t node = tails.back();
+    tails.pop_back();
+    if (joined[node]) continue;
+    joined[node] = true;
+    for (GraphEdge edge : nodes[node].dependencies) tails.push_back(edge.from);
   }
-  return nullptr;
+  auto found = std::find_if(capture.captured.rbegin(), capture.captured.rend(), [&](size_t node) { return !joined[node]; });
+  return found == capture.captured.rend() ? nullptr : nodes[*found].label;
+}
+
+void add_tails(Stream &stream, const std::vector<size_t> &nodes) {
+  for (size_t node : nodes) {
+    if (!std::ranges::count(stream.captured.tails, node)) stream.captured.tails.push_back(node);
+  }
+}
+
+Capture &capture_of(Stream &stream) {
+  if (!stream.captured.capture) misuse(cudaErrorIllegalState, stream.name + " is not being captured");
+  if (stream.captured.capture->invalidated) refuse(cudaErrorStreamCaptureInvalidated);
+  return *stream.captured.capture;
+}
+
+void move_past(Stream &stream, size_t node) {
+  stream.captured.capture->captured.push_back(node);
+  stream.captured.tails = {node};
 }
 
 }  // namespace
@@ -40,10 +63,10 @@ const GraphNode *find_unjoined(const Graph &graph, const std::vector<size_t> &ta
 void begin(const StreamPtr &stream, cudaStreamCaptureMode mode) {
   if (stream->is_legacy) misuse(cudaErrorStreamCaptureUnsupported, "the legacy stream cannot be captured");
   if (stream->captured.capture) misuse(cudaErrorIllegalState, stream->name + " is already being captured");
-  stream->captured.capture = open_captures.emplace_back(new Capture{mode, {stream}, ++last_capture_id});
+  stream->captured.capture = open_captures.emplace_back(new Capture{mode, {stream}});
 }
 
-std::shared_ptr<Capture> end(Stream &stream) {
+cudaGraph_t end(Stream &stream) {
   auto [capture, tails] = stream.captured;
   if (!capture) misuse(cudaErrorIllegalState, stream.name + " is not being captured");
   if (capture->members[0].get() != &stream) {
@@ -52,32 +75,40 @@ std::shared_ptr<Capture> end(Stream &stream) {
   if (capture->mode != cudaStreamCaptureModeRelaxed && capture->thread != std::this_thread::get_id()) {
     capture->fail(cudaErrorStreamCaptureWrongThread, "the capture began on another thread");
   }
-  close(capture);
+  Label unjoined = find_unjoined(*capture, tails);
+  close(capture, !capture->invalidated && !unjoined);
   if (capture->invalidated) refuse(cudaErrorStreamCaptureInvalidated);
-  if (const GraphNode *node = find_unjoined(capture->graph, tails)) {
-    misuse(cudaErrorStreamCaptureUnjoined, *node->label + " was not joined to " + stream.name);
-  }
-  return capture;
+  if (unjoined) misuse(cudaErrorStreamCaptureUnjoined, *unjoined + " was not joined to " + stream.name);
+  return capture->handle;
 }
 
 void add_node(Stream &stream, Work work) {
-  auto &[capture, tails] = stream.captured;
-  if (capture->invalidated) refuse(cudaErrorStreamCaptureInvalidated);
-  size_t index = capture->graph.size();
-  auto label = std::make_shared<std::string>(concat(work.name, " (graph node ", index, ", from ", stream.name, ")"));
-  capture->graph.push_back({label, std::move(work.step), std::exchange(tails, {index})});
+  move_past(stream, capture_of(stream).graph->add_node(std::move(work), "from " + stream.name, stream.captured.tails));
 }
 
-void add_event_node(Stream &stream, std::shared_ptr<Event> event, GraphNode::Kind kind) {
+void add_event_node(Stream &stream, std::shared_ptr<Event> event, Work::Kind kind) {
   if (!stream.captured.capture) misuse(cudaErrorIllegalState, "an external event is only for a stream that is being captured");
-  // It has a step, so that it finishes like any other node.
-  add_node(stream, {"an event node", [](const OperationPtr &) { return Progress::kDone; }});
-  GraphNode &node = stream.captured.capture->graph.back();
-  node.kind = kind, node.event = std::move(event);
+  move_past(stream, capture_of(stream).graph->add_event_node(kind, event, "from " + stream.name, stream.captured.tails));
+}
+
+void update_dependencies(Stream &stream, const cudaGraphNode_t *nodes, size_t count, bool replaces) {
+  Capture &capture = capture_of(stream);
+  std::vector<size_t> found = capture.graph->find(nodes, count);
+  if (replaces) {
+    for (size_t tail : std::exchange(stream.captured.tails, {})) {
+      if (!std::ranges::count(found, tail)) capture.cut_off.push_back(tail);
+    }
+  }
+  add_tails(stream, found);
+}
+
+Capture *making(const Graph &graph) {
+  auto found = std::ranges::find(open_captures, &graph, [](const auto &capture) { return capture->graph.get(); });
+  return found == open_captures.end() ? nullptr : found->get();
 }
 
 void join(const StreamPtr &stream, const CapturePoint &point) {
-  auto &[capture, tails] = stream->captured;
+  auto &capture = stream->captured.capture;
   if (point.capture->members.empty()) misuse(cudaErrorInvalidValue, "the event was recorded in a capture that has ended");
   if (point.capture->invalidated) refuse(cudaErrorStreamCaptureInvalidated);
   if (stream->is_legacy) point.capture->fail(cudaErrorStreamCaptureImplicit, "the legacy stream cannot join a capture");
@@ -89,13 +120,11 @@ void join(const StreamPtr &stream, const CapturePoint &point) {
     capture = point.capture;
     capture->members.push_back(stream);
   }
-  for (size_t tail : point.tails) {
-    if (!std::ranges::count(tails, tail)) tails.push_back(tail);
-  }
+  add_tails(*stream, point.tails);
 }
 
 void abandon(Stream &stream) {
-  if (stream.captured.capture && stream.captured.capture->members[0].get() == &stream) close(stream.captured.capture);
+  if (stream.captured.capture && stream.captured.capture->members[0].get() == &stream) close(stream.captured.capture, false);
 }
 
 cudaStreamCaptureMode exchange_thread_mode(cudaStreamCaptureMode mode) { return std::exchange(thread_mode, mode); }

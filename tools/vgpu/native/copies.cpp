@@ -113,7 +113,7 @@ void copy(const Request &request, Stream &stream) {
   }
   bool blocks = copy.target.is_pageable || (from_host && to_host) || (!is_async && (to_host || (from_host && !pageable)));
   auto name = concat("a copy from ", devices::name(copy.source.gpu), " to ", devices::name(copy.target.gpu));
-  OperationPtr operation = streams::enqueue(stream, {name, std::move(copy)});
+  OperationPtr operation = streams::enqueue(stream, {name, std::move(copy), Work::kCopy});
   if (operation && blocks) scheduler::wait(operation);
 }
 
@@ -129,7 +129,7 @@ void fill(void *start, int value, uint64_t count, Stream &stream, bool is_async)
     carry({gpu, target.gpu}, count, *operation);
     return Progress::kDone;
   };
-  OperationPtr operation = streams::enqueue(stream, {"a memset", step});
+  OperationPtr operation = streams::enqueue(stream, {"a memset", step, Work::kMemset});
   if (operation && !is_async && target.gpu == kHost) scheduler::wait(operation);
 }
 

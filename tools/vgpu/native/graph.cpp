@@ -1,64 +1,78 @@
 #include "graph.h"
 
-#include <map>
-#include <utility>
+#include <set>
 
-#include "capture.h"
+#include "facts.h"
+#include "failure.h"
 
 namespace vgpu {
-namespace {
 
-// By the number of each event node: the marker that it waits for, or that it is.
-using Markers = std::map<size_t, OperationPtr>;
-
-Markers resolve_events(const Graph &graph) {
-  Markers markers;
-  for (size_t index = 0; index < graph.size(); ++index) {
-    const GraphNode &node = graph[index];
-    if (node.kind == GraphNode::kRecord) node.event->recorded = std::make_shared<Operation>(), node.event->captured = {};
-    if (node.event && node.event->recorded) markers[index] = node.event->recorded;
+size_t Graph::add_node(Work work, const std::string &origin, const std::vector<size_t> &dependencies) {
+  std::vector<GraphEdge> edges;
+  for (size_t from : dependencies) {
+    if (std::ranges::count(dependencies, from) > 1) misuse(cudaErrorInvalidValue, "a dependency is given twice");
+    edges.push_back({from, work.is_dependent && nodes[from].work.kind == Work::kKernel});
   }
-  return markers;
+  auto label = std::make_shared<std::string>(concat(work.name, " (graph node ", nodes.size(), ", ", origin, ")"));
+  nodes.push_back({std::move(work), label, std::move(edges)});
+  return nodes.size() - 1;
 }
 
-// Make an operation of each node, and make the launch depend on them all.
-void expand(const Graph &graph, const Markers &markers, const OperationPtr &launch) {
-  std::vector<OperationPtr> operations;
-  operations.reserve(graph.size());
-  for (const GraphNode &node : graph) {
-    auto marker = markers.find(operations.size());
-    auto operation = node.kind == GraphNode::kRecord ? marker->second : std::make_shared<Operation>();
-    operation->step = node.step;
-    operation->label = node.label;
-    if (node.dependencies.empty()) operation->clock = launch->clock;
-    if (node.kind == GraphNode::kWait && marker != markers.end()) scheduler::add_dependency(operation, marker->second);
-    for (size_t earlier : node.dependencies) scheduler::add_dependency(operation, operations[earlier]);
-    // The graph is in its work queue until the last of its work has started.
-    if (node.step) scheduler::add_start_dependency(launch->dispatch, *operation);
-    operations.push_back(std::move(operation));
-  }
-  std::vector<OperationPtr> roots;
-  for (const OperationPtr &operation : operations) {
-    if (!operation->unfinished_dependencies) roots.push_back(operation);
-    scheduler::add_dependency(launch, operation);
-  }
-  for (const OperationPtr &root : roots) scheduler::submit(root);
+size_t Graph::add_event_node(Work::Kind kind, std::shared_ptr<Event> event, const std::string &origin,
+                             const std::vector<size_t> &dependencies) {
+  // It has a step, so that it finishes like any other node.
+  size_t node = add_node({"an event node", [](const OperationPtr &) { return Progress::kDone; }, kind}, origin, dependencies);
+  nodes[node].event = std::move(event);
+  return node;
 }
 
-}  // namespace
+void Graph::add_edge(size_t from, size_t to) {
+  if (from == to) misuse(cudaErrorInvalidValue, *nodes[to].label + " would depend on itself");
+  if (std::ranges::count(nodes[to].dependencies, from, &GraphEdge::from)) {
+    misuse(cudaErrorInvalidValue, *nodes[to].label + " already depends on " + *nodes[from].label);
+  }
+  nodes[to].dependencies.push_back({from});
+}
 
-void GraphExec::launch(Stream &stream) {
-  capture::forbid_on(stream);
-  auto operation = std::make_shared<Operation>();
-  // Expanding only when its turn comes keeps a long queue of launches small.
-  operation->step = [graph = graph, markers = resolve_events(*graph), expanded = false](const OperationPtr &self) mutable {
-    if (graph->empty() || std::exchange(expanded, true)) return Progress::kDone;
-    expand(*graph, markers, self);
-    return Progress::kParked;
-  };
-  scheduler::add_dependency(operation, last_launch);  // CUDA never overlaps two launches of one executable graph.
-  streams::append(stream, operation);
-  last_launch = operation;
+void Graph::remove_edge(size_t from, size_t to) {
+  // An edge must match in its data too, and a programmatic one has data.
+  if (!std::erase_if(nodes[to].dependencies, [&](GraphEdge edge) { return edge.from == from && !edge.is_programmatic; })) {
+    misuse(cudaErrorInvalidValue, *nodes[to].label + " has no plain dependency on " + *nodes[from].label);
+  }
+}
+
+cudaGraphNode_t Graph::handle_of(size_t node) const { return cudaGraphNode_t(id << 32 | node); }
+
+std::vector<size_t> Graph::find(const cudaGraphNode_t *handles, size_t count) const {
+  if (count && !handles) misuse(cudaErrorInvalidValue, "a null pointer for the nodes");
+  std::vector<size_t> found;
+  for (size_t i = 0; i < count; ++i) {
+    size_t node = uint32_t(uintptr_t(handles[i]));
+    if (node >= nodes.size() || handles[i] != handle_of(node)) misuse(cudaErrorInvalidValue, "not a node of this graph");
+    found.push_back(node);
+  }
+  return found;
+}
+
+Graph Graph::sorted() const {
+  std::vector<std::vector<size_t>> dependents(nodes.size());
+  std::vector<size_t> missing(nodes.size()), place(nodes.size());
+  std::set<size_t> ready;
+  for (size_t node = 0; node < nodes.size(); ++node) {
+    for (GraphEdge edge : nodes[node].dependencies) dependents[edge.from].push_back(node), ++missing[node];
+    if (!missing[node]) ready.insert(node);
+  }
+  Graph copy{id, {}, user_objects};
+  while (!ready.empty()) {
+    size_t node = ready.extract(ready.begin()).value();
+    place[node] = copy.nodes.size();
+    for (GraphEdge &edge : copy.nodes.emplace_back(nodes[node]).dependencies) edge.from = place[edge.from];
+    for (size_t later : dependents[node]) {
+      if (--missing[later] == 0) ready.insert(later);
+    }
+  }
+  if (copy.nodes.size() < nodes.size()) misuse(cudaErrorInvalidValue, "the graph has a cycle");
+  return copy;
 }
 
 }  // namespace vgpu

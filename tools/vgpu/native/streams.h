@@ -3,6 +3,7 @@
 
 #include <driver_types.h>
 
+#include "handles.h"
 #include "scheduler.h"
 
 namespace vgpu {
@@ -38,6 +39,8 @@ struct Event {
   OperationPtr recorded = nullptr;
   CapturePoint captured = {};
 };
+
+inline auto &event_handles = *new Handles<cudaEvent_t, Event>("event");
 
 // Something to run. A graph keeps it, and runs a copy of the step at each launch.
 struct Work {

@@ -1,5 +1,6 @@
 // The entry points that are not NVIDIA's: those for inprocess.py, and the one that the generated stubs call.
 #include "allocations.h"
+#include "capture.h"
 #include "devices.h"
 #include "facts.h"
 #include "journal.h"
@@ -57,6 +58,23 @@ const char *vgpu_launches() {
   std::string lines;
   for (const auto &[key, count] : launch_counts) {
     lines += concat(key.first->name, "\t", key.second.is_remote, "\t", key.second.is_dependent, "\t", count, "\n");
+  }
+  return keep_for_caller(lines);
+}
+
+// A line for each node: its kind, its name and its dependencies. Null if there is no such graph.
+const char *vgpu_nodes_of(cudaGraph_t graph) {
+  if (scheduler::is_forked()) return nullptr;
+  scheduler::Locked locked;
+  std::string lines;
+  try {
+    for (const GraphNode &node : graph_handles.at(graph)->nodes) {
+      lines += concat(node.work.kind, "\t", node.work.name);
+      for (GraphEdge edge : node.dependencies) lines += concat("\t", edge.from);
+      lines += "\n";
+    }
+  } catch (const Failure &) {
+    return nullptr;
   }
   return keep_for_caller(lines);
 }

@@ -1,10 +1,9 @@
-// Entry points for streams, events, host functions and graphs.
+// Entry points for streams, their capture, events and host functions.
 #include <utility>
 
 #include "api/call.h"
 #include "capture.h"
 #include "devices.h"
-#include "handles.h"
 #include "traffic.h"
 
 using namespace vgpu;
@@ -12,10 +11,6 @@ using namespace vgpu;
 namespace {
 
 constexpr int kLeastPriority = 0, kGreatestPriority = -5;
-
-auto &event_handles = *new Handles<cudaEvent_t, Event>("event");
-auto &graph_handles = *new Handles<cudaGraph_t, const Graph>("graph");
-auto &exec_handles = *new Handles<cudaGraphExec_t, GraphExec>("executable graph");
 
 cudaEvent_t create_event(unsigned flags) { return event_handles.add(std::make_shared<Event>(devices::current(), flags)); }
 
@@ -32,12 +27,12 @@ void query_event(cudaEvent_t event) {
 }
 
 void wait_for_event(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
-  if (flags) return capture::add_event_node(*streams::resolve(stream), event_handles.at(event), GraphNode::kWait);
+  if (flags) return capture::add_event_node(*streams::resolve(stream), event_handles.at(event), Work::kEventWait);
   streams::wait_for(streams::resolve(stream), *event_handles.at(event));
 }
 
 void record_event(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
-  if (flags) return capture::add_event_node(*streams::resolve(stream), event_handles.at(event), GraphNode::kRecord);
+  if (flags) return capture::add_event_node(*streams::resolve(stream), event_handles.at(event), Work::kEventRecord);
   streams::record(*event_handles.at(event), *streams::resolve(stream));
 }
 
@@ -52,13 +47,7 @@ cudaStreamCaptureStatus capture_status(cudaStream_t stream) {
   return capture->invalidated ? cudaStreamCaptureStatusInvalidated : cudaStreamCaptureStatusActive;
 }
 
-// The graph that is being captured has the same handle as the one that the capture ends with.
-cudaGraph_t handle_of(const std::shared_ptr<Capture> &capture) {
-  if (!capture->handle) capture->handle = graph_handles.add(std::shared_ptr<const Graph>(capture, &capture->graph));
-  return capture->handle;
-}
-
-// The array of dependencies holds until the stream's next call. A node's handle only tells it from other nodes.
+// The array of dependencies holds until the stream's next call.
 template <class Id>
 cudaStreamCaptureStatus capture_info(cudaStream_t stream, Id *id, cudaGraph_t *graph, const cudaGraphNode_t **nodes, size_t *count) {
   cudaStreamCaptureStatus status = capture_status(stream);
@@ -66,11 +55,11 @@ cudaStreamCaptureStatus capture_info(cudaStream_t stream, Id *id, cudaGraph_t *g
   StreamPtr found = streams::resolve(stream);
   const CapturePoint &point = found->captured;
   found->dependencies.clear();
-  for (size_t tail : point.tails) found->dependencies.push_back(cudaGraphNode_t(point.capture->id << 32 | (tail + 1)));
+  for (size_t tail : point.tails) found->dependencies.push_back(point.capture->graph->handle_of(tail));
   if (nodes) *nodes = found->dependencies.data();
   if (count) *count = found->dependencies.size();
-  if (graph) *graph = handle_of(point.capture);
-  if (id) *id = point.capture->id;
+  if (graph) *graph = point.capture->handle;
+  if (id) *id = point.capture->graph->id;
   return status;
 }
 
@@ -222,42 +211,8 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *mode) {
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
   return runtime_call(__func__, [&] {
     output(graph) = nullptr;
-    *graph = handle_of(capture::end(*streams::resolve(stream)));
+    *graph = capture::end(*streams::resolve(stream));
   });
-}
-
-cudaError_t cudaGraphInstantiate(cudaGraphExec_t *exec, cudaGraph_t graph, unsigned long long) {
-  return runtime_call(__func__, [&] { output(exec) = exec_handles.add(std::make_shared<GraphExec>(graph_handles.at(graph))); });
-}
-
-cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *exec, cudaGraph_t graph, unsigned long long flags) {
-  return cudaGraphInstantiate(exec, graph, flags);
-}
-
-cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *count) {
-  return runtime_call(__func__, [&] {
-    if (nodes) misuse(cudaErrorNotSupported, "access to the nodes of a graph is not modelled");
-    output(count) = graph_handles.at(graph)->size();
-  });
-}
-
-cudaError_t cudaGraphUpload(cudaGraphExec_t exec, cudaStream_t stream) {
-  return runtime_call(__func__, [&] {
-    exec_handles.at(exec);
-    capture::forbid_on(*streams::resolve(stream));
-  });
-}
-
-cudaError_t cudaGraphLaunch(cudaGraphExec_t exec, cudaStream_t stream) {
-  return runtime_call(__func__, [&] { exec_handles.at(exec)->launch(*streams::resolve(stream)); });
-}
-
-cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
-  return runtime_call(__func__, [&] { graph_handles.remove(graph); });
-}
-
-cudaError_t cudaGraphExecDestroy(cudaGraphExec_t exec) {
-  return runtime_call(__func__, [&] { exec_handles.remove(exec); });
 }
 
 // The driver's streams and events are the runtime's.
@@ -314,4 +269,13 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
 extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
                                               const CUgraphNode **nodes, size_t *count) {
   return driver_call(__func__, [&] { output(status) = CUstreamCaptureStatus(capture_info(stream, id, graph, nodes, count)); });
+}
+
+// Nor has the header this first version, which takes no data for the edges.
+#undef cuStreamUpdateCaptureDependencies
+extern "C" CUresult cuStreamUpdateCaptureDependencies(CUstream stream, CUgraphNode *nodes, size_t count, unsigned flags) {
+  return driver_call(__func__, [&] {
+    if (flags > CU_STREAM_SET_CAPTURE_DEPENDENCIES) misuse(cudaErrorInvalidValue, "unknown flags");
+    capture::update_dependencies(*streams::resolve(stream), nodes, count, flags == CU_STREAM_SET_CAPTURE_DEPENDENCIES);
+  });
 }
