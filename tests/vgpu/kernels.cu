@@ -135,3 +135,17 @@ __device__ u64 now() {
 KERNEL wait_until_deadline(u64 *flag, long nanoseconds) {
   for (u64 deadline = now() + nanoseconds; !peek(flag, kNone) && now() < deadline;) __nanosleep(100);
 }
+
+KERNEL to_bfloat16(unsigned *out, const float *values) {
+  float value = values[threadIdx.x];
+  unsigned short single;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(single) : "f"(value));
+  out[2 * threadIdx.x] = single;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(out[2 * threadIdx.x + 1]) : "f"(1.0f), "f"(value));
+}
+
+struct Table {
+  long words[32];
+};
+
+KERNEL look_up(long *out, const __grid_constant__ Table table) { out[threadIdx.x] = table.words[31 - threadIdx.x]; }

@@ -66,3 +66,17 @@ def test_cupys_own_kernels_run(cupy):
 def test_unknown_instructions_and_modifiers_are_refused(instruction):
     with pytest.raises(VgpuError, match="is not modelled"):
         translate(parse(f".entry k() {{ .reg .b32 %r<2>; {instruction}; }}"))
+
+
+def test_conversions_to_bfloat16_round_to_even_and_have_one_nan(cupy):
+    cases = {0x3F808000: 0x3F80, 0x3F818000: 0x3F82, 0x3F808001: 0x3F81, 0x7F7FFFFF: 0x7F80, 0x80018000: 0x8002}
+    cases |= {0xFF800000: 0xFF80, 0x7F800001: 0x7FFF, 0xFFC12345: 0x7FFF}
+    out, stream = on_device(0, numpy.zeros((len(cases), 2), "u4")), new_stream()
+    run("to_bfloat16", stream, out, on_device(0, numpy.array(list(cases), "u4")), threads=len(cases))
+    assert out.get(stream).tolist() == [[bits, 0x3F800000 | bits] for bits in cases.values()]
+
+
+def test_a_parameter_can_be_indexed(cupy):
+    out, stream = on_device(0, numpy.zeros(32, "i8")), new_stream()
+    run("look_up", stream, out, numpy.arange(32).view([("words", "i8", 32)])[0])
+    assert_array_equal(out.get(stream), numpy.arange(32)[::-1])

@@ -89,3 +89,8 @@ def test_there_are_eight_queues_by_default(launch, monkeypatch):
 def test_a_queue_orders_nothing(launch):
     (problem,) = launch(IMPATIENT, "hazards.one_word_written_by_two_streams", **ONE_QUEUE).result
     assert problem.startswith("race")
+
+
+def test_a_blocking_launch_waits_for_its_kernel(launch):
+    outcomes = launch(IMPATIENT, "hazards.queues", [("a kernel", 1)], CUDA_LAUNCH_BLOCKING="1").result
+    assert are_deadlocks(outcomes, "CUDA_LAUNCH_BLOCKING") == [True]

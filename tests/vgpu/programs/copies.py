@@ -1,6 +1,7 @@
 """Move data between GPUs that may be broken."""
 
 import numpy
+from cupy.cuda import runtime
 
 from tools import vgpu
 
@@ -35,3 +36,13 @@ def fate_of(incoming, stream):
         return "hung"
     received = incoming.get()
     return "intact" if (received == SENT).all() else "corrupted" if received.any() else "dropped"
+
+
+def share():
+    """The first step of sharing memory that fails, and its error."""
+    step = "export"
+    try:
+        handle, step = runtime.ipcGetMemHandle(runtime.malloc(8)), "open"
+        runtime.ipcOpenMemHandle(handle)
+    except runtime.CUDARuntimeError as error:
+        return step, str(error).partition(":")[0]
