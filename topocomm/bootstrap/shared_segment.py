@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from topocomm.bootstrap.unix import address_of, is_ours
+from topocomm.core import _native
 from topocomm.errors import ArgumentError, CollectiveTimeoutError
 from topocomm.polling import poll
 
@@ -114,7 +115,7 @@ class SharedSegment:
                     pass
                 is_first = False
         if is_first:
-            self._files = [os.memfd_create("topocomm") for _ in range(2)]
+            self._files = [_native.anonymous_file() for _ in range(2)]
             try:
                 os.ftruncate(self._files[0], _FILE_BYTES)
             except OSError as error:

@@ -18,6 +18,7 @@ from typing import Any, Self
 from topocomm import errors
 from topocomm.bootstrap.base import Bootstrap, Json, lack_of_resources, warning_after
 from topocomm.config import logger
+from topocomm.core import _native
 from topocomm.errors import ArgumentError, CollectiveTimeoutError, MismatchError, PeerLostError, TopocommError
 from topocomm.text import plural
 from topocomm.version import VERSION
@@ -121,7 +122,7 @@ class UnixBootstrap(Bootstrap):
                 if len(files) != count:
                     raise self._lost(0)
             while len(files) < count:
-                files.append(os.memfd_create("topocomm"))
+                files.append(_native.anonymous_file())
             for rank in self._links if self.rank == 0 else ():
                 self._send(rank, {})
                 # The next exchange notices a rank that has gone.

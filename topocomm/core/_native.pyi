@@ -77,6 +77,9 @@ def exchange_capture_mode(mode: int, /) -> int:
 def remap(mapping: int, nbytes: int, file: int, offset: int, /) -> None:
     """Resizes the mapping whose address and size are at `mapping` and updates them, in a step Ctrl-C cannot split."""
 
+def anonymous_file() -> int:
+    """The descriptor of an empty file in memory, which has no name and is closed on exec."""
+
 def prefer_numa_node(address: int, nbytes: int, node: int, /) -> bool: ...
 
 class Dispatcher:

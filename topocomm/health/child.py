@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from topocomm import config
+from topocomm.core import _native
 from topocomm.text import printable
 
 # For importing CuPy, making contexts and compiling, on a busy machine with a slow disk.
@@ -49,7 +50,7 @@ class Child:
         path = os.pathsep.join(each or os.getcwd() for each in sys.path if isinstance(each, str))
         variables = {"PYTHONPATH": path, "TOPOCOMM_TRACE": None, "TOPOCOMM_LOG": None, **self._variables}
         # Not by standard output, where libraries and start-up files print too.
-        self._errors, (self._reports, channel) = os.memfd_create("topocomm"), os.pipe()
+        self._errors, (self._reports, channel) = _native.anonymous_file(), os.pipe()
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", self._module, str(channel)],

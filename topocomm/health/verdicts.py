@@ -17,6 +17,8 @@ from topocomm.version import VERSION
 
 _FORMAT_VERSION = 1
 _KEPT_SECONDS = 90 * 86400
+# Not every build of Python has a name for it.
+_CLOCK_BOOTTIME = 7
 
 
 class Outcome(StrEnum):
@@ -99,4 +101,4 @@ def _parse(root: Field) -> dict[str, Verdict]:
 def boot() -> str:
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"at {(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)) // 60:.0f} minutes"
+    return f"at {(time.time() - time.clock_gettime(_CLOCK_BOOTTIME)) // 60:.0f} minutes"

@@ -30,6 +30,8 @@ IDS = -1
 _START = b'{"__metadata__": {"sha256": "'
 # The safetensors library reads no longer header.
 _DIGITS, _MOST_HEADER_BYTES = 64, 100_000_000
+# Not every build of Python has a name for it.
+_O_TMPFILE = 0o20000000 | os.O_DIRECTORY
 
 
 class Saved(NamedTuple):
@@ -184,7 +186,7 @@ def _unnamed_file(folder: Path) -> BinaryIO | None:
     """A file without a name, where the file system has such, so that a killed process leaves nothing behind."""
     with suppress(OSError):
         if Path("/proc/self/fd").is_dir():
-            return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+            return open(os.open(folder, _O_TMPFILE | os.O_WRONLY, 0o666), "wb")
     return None
 
 

@@ -15,6 +15,7 @@ from cupy.cuda import runtime
 
 from tools import vgpu
 from tools.vgpu import session
+from topocomm.core import _native
 
 from ..support import ARENA_WORDS, new_stream, pinned, run, start_ring, wait_until, zeros
 
@@ -77,7 +78,7 @@ def _through_host(team, file, first_byte, kept):
 
 def rings(cases):
     """For each rank and each (memory, mistake): whether the sums were right, and the problems."""
-    team, file, kept = Team(3), os.memfd_create("arenas"), []
+    team, file, kept = Team(3), _native.anonymous_file(), []
     os.ftruncate(file, (len(cases) + 1) << 20)
 
     def one_case(number, memory, mistake):

@@ -1,6 +1,7 @@
 /* The module `_native`, and its small functions. */
 #include "binding.h"
 
+#include <linux/memfd.h>
 #include <linux/mempolicy.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -128,6 +129,12 @@ static PyObject *remap(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+/* By its number, as an old C library has no function for it, and nor has a Python that was built for one. */
+static PyObject *anonymous_file(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    const long file = syscall(__NR_memfd_create, "topocomm", MFD_CLOEXEC);
+    return file < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(file);
+}
+
 static PyObject *prefer_numa_node(PyObject *Py_UNUSED(module), PyObject *arguments) {
     unsigned long long address, bytes;
     unsigned long nodes[16] = {0};
@@ -153,6 +160,7 @@ static PyMethodDef methods[] = {
     {"is_alive", process_is_alive, METH_VARARGS, NULL},
     {"exchange_capture_mode", exchange_capture_mode, METH_O, NULL},
     {"remap", remap, METH_VARARGS, NULL},
+    {"anonymous_file", anonymous_file, METH_NOARGS, NULL},
     {"prefer_numa_node", prefer_numa_node, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -10,7 +10,8 @@ from topocomm.text import format_size
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
-_PUNCH_HOLE = 3
+# Linux's numbers, for which not every build of Python has a name.
+_PUNCH_HOLE, _MADV_HUGEPAGE, _MADV_NOHUGEPAGE = 3, 14, 15
 # Random rows miss the TLB far less on huge pages. Linux keeps them whole in a mapping whose size is a multiple of them.
 _HUGE_PAGE_BYTES, _HUGE_FROM_BYTES = 2 << 20, 4 << 20
 
@@ -45,7 +46,7 @@ class GrowableMapping:
             raise MemoryError(f"There is no room for {format_size(size)}: {error.strerror}.") from None
         address = self._mapping[0]
         if size >= _HUGE_FROM_BYTES:
-            _libc.madvise(address, size, mmap.MADV_NOHUGEPAGE if self._is_sparse else mmap.MADV_HUGEPAGE)
+            _libc.madvise(address, size, _MADV_NOHUGEPAGE if self._is_sparse else _MADV_HUGEPAGE)
         return int(address)
 
     def zero(self, start: int = 0, end: int = SPAN_BYTES) -> None:
