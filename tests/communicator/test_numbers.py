@@ -21,8 +21,17 @@ def test_numpy_numbers_get_the_bits_of_deterministic_arrays(comm):
     for seed, (dtype, op) in enumerate(COMBINATIONS * 3):
         values = noise(3, (), dtype, seed)
         values = [np.array(each % 5) for each in values] if dtype.kind in "iu" else values
+        expected = np.sum(values) if (dtype, op) == (bool, "sum") else left_to_right(values, op).astype(dtype)[()]
         for result in comm.all_reduce([each[()] for each in values], op):
-            assert_same_number(result, left_to_right(values, op).astype(dtype)[()])
+            assert_same_number(result, expected)
+
+
+@pytest.mark.parametrize(("kind", "count"), [(bool, 2), (np.bool_, np.int64(2))])
+def test_the_sum_of_bools_counts_them(comm, kind, count):
+    flags = [kind(True), kind(False), kind(True)]
+    for op, expected in {"sum": count, "avg": count / 3, "prod": flags[1], "min": flags[1], "max": flags[0]}.items():
+        assert_same_number(comm.all_reduce(flags, op)[0], expected)
+    assert_same_number(comm.reduce([True, np.True_, kind(True)], root=1)[1], 3)
 
 
 def test_nan_propagates(comm):

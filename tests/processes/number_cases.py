@@ -20,6 +20,7 @@ def numbers_keep_their_kind(comm):
         ([2**62, 2**63, -5], "prod", -5 * 2**125),
         ([0.5, -1.5, 0.25], "min", -1.5),
         ([1j, 2, 3.5], "sum", 5.5 + 1j),
+        ([False, True, True], "sum", 2),
         ([False, True, False], "max", True),
         ([True, True, False], "min", False),
         ([1, 0.5, np.float32(2)], "sum", 3.5),

@@ -66,12 +66,14 @@ def check_op(number: Any, op: Any) -> None:
 
 
 def reduce(numbers: Sequence[Any], op: str) -> Any:
-    """Integers are exact. Floats get the bits that `deterministic=True` gives arrays."""
+    """Integers are exact, and a sum counts bools. Floats get the bits that `deterministic=True` gives arrays."""
     numbers = _of_one_type(numbers)
     kind = type(numbers[0])
     is_numpy = issubclass(kind, np.generic)
     if op == "avg" and issubclass(kind, int | np.integer | np.bool_):
         return (np.float64 if is_numpy else float)(sum(map(int, numbers)) / len(numbers))
+    if op == "sum" and kind in (bool, np.bool_):
+        return (np.int64 if is_numpy else int)(sum(map(int, numbers)))
     if kind is int or issubclass(kind, np.integer):
         exact = _INTEGER_OPS[op](map(int, numbers))
         if is_numpy and not np.iinfo(kind).min <= exact <= np.iinfo(kind).max:
