@@ -20,8 +20,10 @@ OPS: dict[str, int]
 def address_of(array: object, /) -> int:
     """The address of the first element of anything with the buffer protocol."""
 
-def read_dlpack(capsule: object, /) -> tuple[int, tuple[int, int, int], tuple[int, ...], tuple[int, ...] | None, bool]:
-    """Address, (type code, bits, lanes), shape, strides in elements, and whether writes reach the original."""
+def read_dlpack(
+    capsule: object, /
+) -> tuple[int, tuple[int, int, int], tuple[int, ...], tuple[int, ...] | None, bool | None]:
+    """Address, (type code, bits, lanes), shape, strides in elements, and whether it may be written, if it says."""
 
 def instruction_sets() -> tuple[str, ...]:
     """Those that this processor has, fastest first."""

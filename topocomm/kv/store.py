@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from topocomm.errors import ArgumentError, ArgumentTypeError, CheckpointError
-from topocomm.kv import arguments, mxnet, optimizer_states, values
+from topocomm.kv import arguments, mxnet, optimizer_states
 from topocomm.kv.arguments import Arguments, checked_metadata, file_name, key_list
 from topocomm.kv.backend import Backend, Checked
 from topocomm.kv.catalogue import Change
@@ -148,7 +148,7 @@ class KVStore:
             if out is not None or row_ids is not None or given.has_sparse:
                 return pushes, given.pulls(key, value if out is None else out, row_ids)
             for spec, arrays, _ in pushes:
-                values.check_writable(arrays, spec)
+                given.reader.check_writable(arrays, spec)
             return pushes, [Pull(each.spec, each.values) for each in pushes]
 
         with self._call() as given:

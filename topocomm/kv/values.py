@@ -90,11 +90,6 @@ def _current(device: int) -> int:
     return int(api.cupy().cuda.get_current_stream(device).ptr)
 
 
-def check_writable(outputs: Sequence[Any], spec: Spec) -> None:
-    if not all(each.flags.writeable for each in outputs if isinstance(each, np.ndarray)):
-        raise ArgumentError(f"The output of {spec.key!r} is read-only, or a scalar. Nothing was changed.")
-
-
 class Like(NamedTuple):
     """The library and device in which a result is made, if the caller gives no `out`."""
 
@@ -114,6 +109,8 @@ class ArrayReader:
     def __init__(self) -> None:
         self._kept: list[object] = []
         self._tensor_devices: set[int] = set()
+        # By their ids, as CuPy's arrays have no flag for it.
+        self._read_only: dict[int, object] = {}
 
     def __enter__(self) -> "ArrayReader":
         return self
@@ -148,8 +145,14 @@ class ArrayReader:
                     f"{spec.dtype}{list(shape)}. Nothing was changed."
                 )
         if role == "output":
-            check_writable(taken, spec)
+            self.check_writable(taken, spec)
         return taken
+
+    def check_writable(self, taken: Sequence[Any], spec: Spec) -> None:
+        if not all(
+            each.flags.writeable if type(each) is np.ndarray else id(each) not in self._read_only for each in taken
+        ):
+            raise ArgumentError(f"The output of {spec.key!r} is read-only, or a scalar. Nothing was changed.")
 
     def ids(self, given: Any) -> Array:
         """Row ids on the host, by their 64 bits, so that -1 is 2**64 - 1."""
@@ -186,4 +189,6 @@ class ArrayReader:
         array = _flat(view.device).of(view, view.dtype)
         if view.device is None:
             array.flags.writeable = view.writable
+        elif not view.writable:
+            self._read_only[id(array)] = array
         return array

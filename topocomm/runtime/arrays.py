@@ -2,6 +2,7 @@
 
 import math
 import sys
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -122,7 +123,7 @@ def from_foreign(array: Any, stream: int | None = None) -> View:
             array, array.address, array.dtype, array.shape, None, None if array.device < 0 else array.device, True
         )
     try:
-        # First, because it is the only way in which some immutable arrays say so.
+        # First, because it always says whether the array may be written.
         return from_numpy(np.asarray(memoryview(array)))
     except (TypeError, ValueError, BufferError):
         pass
@@ -154,7 +155,20 @@ def _from_dlpack(array: Any, stream: int | None) -> View:
         raise ArgumentTypeError(f"its elements are of DLPack type {code} with {bits} bits, which is not supported")
     dtype = bfloat16() if element == _DLPACK_BFLOAT16 else np.dtype(f"{_DLPACK_KINDS[code]}{bits // 8}")
     byte_strides = strides and tuple(stride * dtype.itemsize for stride in strides)
-    return _view(array, address, dtype, shape, byte_strides, device, writable)._replace(capsule=capsule)
+    view = _view(array, address, dtype, shape, byte_strides, device, _is_writable(array, writable))
+    return view._replace(capsule=capsule)
+
+
+def _is_writable(array: Any, by_dlpack: bool | None) -> bool:
+    """One of its protocols must say so, and none deny it. A capsule without a version, as JAX's is, says nothing."""
+    if is_tensor(array):
+        return by_dlpack is not False
+    answers = {by_dlpack}
+    for name in ("__array_interface__", "__cuda_array_interface__"):
+        # Libraries refuse an interface in many ways, for a type or a device that it does not cover.
+        with suppress(Exception):
+            answers.add(not getattr(array, name)["data"][1])
+    return True in answers and False not in answers
 
 
 def _from_cuda_interface(array: Any) -> View:

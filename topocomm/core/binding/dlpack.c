@@ -45,17 +45,16 @@ static PyObject *tuple_of(const int64_t *values, int count) {
 /* Reads the capsule without consuming it, so the tensor lives exactly as long as the capsule does. */
 PyObject *read_dlpack(PyObject *Py_UNUSED(module), PyObject *capsule) {
     const Tensor *tensor;
-    uint64_t flags = 0;
+    PyObject *is_writable = Py_None;
     if (PyCapsule_IsValid(capsule, "dltensor_versioned")) {
         const VersionedTensor *versioned = PyCapsule_GetPointer(capsule, "dltensor_versioned");
         if (versioned->major != 1) return PyErr_Format(PyExc_BufferError, "it uses DLPack %u", versioned->major);
         tensor = &versioned->tensor;
-        flags = versioned->flags;
+        is_writable = versioned->flags & (READ_ONLY | COPIED) ? Py_False : Py_True;
     } else if (!(tensor = PyCapsule_GetPointer(capsule, "dltensor"))) {
         return NULL;
     }
-    return Py_BuildValue("K(iii)NNN", (unsigned long long)(uintptr_t)tensor->data + tensor->byte_offset, tensor->code,
+    return Py_BuildValue("K(iii)NNO", (unsigned long long)(uintptr_t)tensor->data + tensor->byte_offset, tensor->code,
                          tensor->bits, tensor->lanes, tuple_of(tensor->shape, tensor->ndim),
-                         tensor->strides ? tuple_of(tensor->strides, tensor->ndim) : Py_NewRef(Py_None),
-                         PyBool_FromLong(!(flags & (READ_ONLY | COPIED))));
+                         tensor->strides ? tuple_of(tensor->strides, tensor->ndim) : Py_NewRef(Py_None), is_writable);
 }
