@@ -26,9 +26,8 @@ def _protocol(name: str, stack: ExitStack) -> tuple[topocomm.ProcessCommunicator
 
 
 def _nccl(comm: topocomm.ProcessCommunicator) -> AllReduce:
-    with config.on_loopback("NCCL", True):
-        own = nccl.get_unique_id().hex() if comm.rank == 0 else None
-        rank = nccl.NcclCommunicator(comm.size, bytes.fromhex(_gathered(comm, own)[0]), comm.rank)
+    own = nccl.get_unique_id().hex() if comm.rank == 0 else None
+    rank = nccl.NcclCommunicator(comm.size, bytes.fromhex(_gathered(comm, own)[0]), comm.rank)
 
     def all_reduce(array: Any, out: Any) -> None:
         stream = cupy.cuda.get_current_stream().ptr

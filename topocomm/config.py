@@ -201,9 +201,12 @@ def nccl_variables() -> dict[str, str]:
 
 
 @contextmanager
-def on_loopback(library: str, wanted: bool) -> Iterator[None]:
-    """The ranks of NCCL and of GLOO find each other by TCP, and by default they listen on the machine's network."""
-    name = f"{library}_SOCKET_IFNAME"
+def gloo_on_loopback(wanted: bool) -> Iterator[None]:
+    """Keeps the groups made in this block off the machine's network.
+
+    gloo reads its variable for each group. NCCL reads its own once in a process, so that one must never be set.
+    """
+    name = "GLOO_SOCKET_IFNAME"
     if not wanted or name in os.environ:
         yield
         return

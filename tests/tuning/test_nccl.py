@@ -1,4 +1,5 @@
 import ctypes
+import os
 import time
 
 import numpy as np
@@ -8,6 +9,7 @@ import topocomm
 from tests.processes import cases
 from tests.processes.cases import placed
 from tests.processes.harness import die, on_ranks, raised
+from tests.processes.namespaces import machines
 from tests.support import (
     BFLOAT16,
     COLLECTIVES,
@@ -227,3 +229,31 @@ def failing_in_nccl():
 
 def test_an_asynchronous_error_of_nccl_is_raised():
     assert on_ranks(failing_in_nccl, 0, machine="dgx1-v100")[0].startswith("DeviceError: NCCL failed")
+
+
+def with_the_users_own_nccl(namespaces, interface):
+    """Each process uses topocomm on its own machine, and then joins the other machine by itself."""
+    import cupy
+    from cupy.cuda import nccl
+
+    with topocomm.init("cpu") as hosts:
+        with open(f"/run/netns/{namespaces[hosts.rank]}") as namespace:
+            assert not ctypes.CDLL(None).setns(namespace.fileno(), 0)
+        os.environ.update({"NCCL_SOCKET_IFNAME": interface} if interface else {})
+        with topocomm.Communicator([0, 1], algorithm="nccl") as comm:
+            comm.all_reduce(to_gpus(whole_numbers(2, 8), [0, 1]))
+        assert nccl_calls()
+        os.environ.pop("NCCL_SOCKET_IFNAME", None)
+        identity = hosts.broadcast(np.frombuffer(nccl.get_unique_id(), np.uint8).copy()).tobytes()
+        with cupy.cuda.Device(hosts.rank):
+            outcome = raised(nccl.NcclCommunicator, 2, identity, hosts.rank)
+        hosts.barrier()
+        vgpu.take_problems()
+        return outcome
+
+
+@pytest.mark.parametrize("interface", [None, "lo"])
+def test_only_the_user_chooses_the_interface_that_nccl_keeps_for_the_process(interface):
+    with machines(2) as hosts:
+        outcomes = on_ranks(with_the_users_own_nccl, 2, [each.name for each in hosts], interface, machine="dgx1-v100")
+    assert [text.partition(":")[0] for text in outcomes] == ["NcclError" if interface else "nothing"] * 2, outcomes

@@ -3,7 +3,6 @@
 import os
 import socket
 import struct
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -115,14 +114,6 @@ def machine() -> str:
     except OSError:
         boot, network = socket.gethostname(), ""
     return f"{boot} {network} {os.geteuid()} {named_machine() or ''}"[:256]
-
-
-def is_on_one_machine() -> bool:
-    """With no launcher, a program may still join other machines through PyTorch or MPI."""
-    if found := current():
-        return found.local_size == found.size and not named_machine()
-    in_torch = getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
-    return not (in_torch or "mpi4py" in sys.modules or variable("MASTER_ADDR"))
 
 
 def _read(launcher: _Launcher, needs_key: bool) -> Job:

@@ -44,7 +44,7 @@ def make_group(make: Callable[..., Any], given: Mapping[str, Any], asked: str, d
     names = ranks or list(job.machines)
     machines = [job.machines[rank] for rank in names]
     # Under this job's name, gloo cannot find the addresses that an earlier attempt has left in the store.
-    with config.on_loopback("GLOO", len(set(job.machines.values())) == 1):
+    with config.gloo_on_loopback(len(set(job.machines.values())) == 1):
         group, own_store = make(**{**given, "store": dist.PrefixStore(job.name, store)})
     from topocomm.integrations.pytorch.backend import Backend
     from topocomm.integrations.pytorch.dispatch import BACKENDS

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, Protocol
 
-from topocomm import config
-from topocomm.bootstrap import launch_env
 from topocomm.core.structs import array_of, c, point
 from topocomm.errors import DeviceError
 from topocomm.runtime.arithmetic import COPYING
@@ -77,14 +75,12 @@ class NcclExecutor(Executor):
         if not self.starts_together:
             return
         self.starts_together, identity = False, _UniqueId()
-        with config.on_loopback("NCCL", launch_env.is_on_one_machine()):
-            makes_identity = 0 in self._gpus.devices and len(self._gpus.devices) < self._size
-            is_made = not makes_identity or not _library().ncclGetUniqueId(ctypes.byref(identity))
-            if (
-                shared := self._peers().all_gather(bytes(identity).hex() if is_made else None, "the start of NCCL")[0]
-            ) is None:
-                raise StartError("it did not start (it found no network interface)")
-            handles, problem = self._connect(_UniqueId.from_buffer_copy(bytes.fromhex(shared)))
+        makes_identity = 0 in self._gpus.devices and len(self._gpus.devices) < self._size
+        is_made = not makes_identity or not _library().ncclGetUniqueId(ctypes.byref(identity))
+        shared = self._peers().all_gather(bytes(identity).hex() if is_made else None, "the start of NCCL")[0]
+        if shared is None:
+            raise StartError("it did not start (it found no network interface)")
+        handles, problem = self._connect(_UniqueId.from_buffer_copy(bytes.fromhex(shared)))
         for gpu, handle in zip(self._gpus.native, handles, strict=False):
             gpu.nccl = handle
         if problem := next(filter(None, self._peers().all_gather(problem, "the start of NCCL")), None):

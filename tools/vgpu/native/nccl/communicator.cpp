@@ -10,6 +10,7 @@
 #include "devices.h"
 #include "facts.h"
 #include "journal.h"
+#include "nccl/interface.h"
 #include "nccl/ring.h"
 
 namespace vgpu::nccl {
@@ -27,6 +28,7 @@ struct alignas(64) Communicator::Shared {
     std::atomic<int> size;  // Set last.
     int gpu;
     bool may_use_peers;
+    Interface interface;
     Ledger collectives;
   } members[kMaxRanks];
 };
@@ -71,6 +73,7 @@ std::optional<Ledger::Entry> Ledger::find(uint64_t number) const {
 
 ncclUniqueId Communicator::new_id() {
   static int count = 0;
+  interface();
   ncclUniqueId id{};
   concat(kIdPrefix, world::this_process(), "-", ++count).copy(id.internal, sizeof id.internal - 1);
   return id;
@@ -81,6 +84,7 @@ size_t Communicator::file_bytes() const { return sizeof(Shared) + size * size * 
 Communicator::Communicator(const ncclUniqueId &id, int size, int rank, int gpu)
     : size(size), rank(rank), gpu(gpu), file_(file_named_by(id)) {
   if (size > kMaxRanks || rank < 0 || rank >= size) throw Error{ncclInvalidArgument, concat("rank ", rank, " of ", size)};
+  Interface own_interface = interface();
   int file = open(file_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
   // Writing the last byte grows the file, and cannot shrink it under a rank that disagrees about the size.
   bool is_sized = file >= 0 && pwrite(file, "", 1, file_bytes()) == 1;
@@ -93,7 +97,7 @@ Communicator::Communicator(const ncclUniqueId &id, int size, int rank, int gpu)
     munmap(shared_, file_bytes());
     throw Error{ncclInvalidUsage, concat("rank ", rank, " is taken")};
   }
-  own.gpu = gpu, own.may_use_peers = may_use_peers();
+  own.gpu = gpu, own.may_use_peers = may_use_peers(), own.interface = own_interface;
   own.size = size;
 }
 
@@ -109,6 +113,9 @@ void Communicator::wait_for_ranks() const {
       scheduler::sleep_unlocked(std::chrono::milliseconds(2));
     }
     if (shared_->members[other].size != size) throw Error{ncclInvalidUsage, "the ranks disagree about their number"};
+    if (!interface().reaches(shared_->members[other].interface)) {
+      throw Error{ncclSystemError, concat("rank ", other, " is in another network, and one of the two listens on loopback")};
+    }
   }
 }
 
