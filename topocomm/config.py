@@ -110,6 +110,11 @@ class Config:
             for name, value in {**chosen, "protocol": protocol, "max_blocks": max_blocks, "wire": wire}.items()
             if value not in ("auto", EXACT, False, None)
         }
+        if algorithm == "nccl" and engine == "copy":
+            raise ArgumentError(
+                f"{origins['algorithm']} asks for NCCL, and {origins['engine']} for topocomm's copy engine alone. "
+                "Leave out one of the two."
+            )
         return cls(
             algorithm,
             engine,

@@ -257,3 +257,9 @@ def test_only_the_user_chooses_the_interface_that_nccl_keeps_for_the_process(int
     with machines(2) as hosts:
         outcomes = on_ranks(with_the_users_own_nccl, 2, [each.name for each in hosts], interface, machine="dgx1-v100")
     assert [text.partition(":")[0] for text in outcomes] == ["NcclError" if interface else "nothing"] * 2, outcomes
+
+
+def test_nccl_and_the_copy_engine_cannot_both_be_asked_for(monkeypatch):
+    monkeypatch.setenv("TOPOCOMM_ENGINE", "copy")
+    with pytest.raises(ValueError, match="algorithm=nccl asks for NCCL, and TOPOCOMM_ENGINE=copy for"):
+        topocomm.Communicator(GPUS, algorithm="nccl")

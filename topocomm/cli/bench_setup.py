@@ -88,9 +88,9 @@ def opener(
     check_choice("device", device, ("cpu", "cuda"))
 
     def settings(algorithm: str | None) -> dict[str, Any]:
-        """NCCL is timed as the exact rival of a narrow wire."""
-        own_wire = EXACT if algorithm == "nccl" else wire
-        return {"algorithm": algorithm, "deterministic": deterministic, "engine": engine, "wire": own_wire}
+        """NCCL is timed as the rival of any engine and wire."""
+        own = {"engine": "auto", "wire": EXACT} if algorithm == "nccl" else {"engine": engine, "wire": wire}
+        return {"algorithm": algorithm, "deterministic": deterministic, **own}
 
     if launched is None or launched.size == 1:
         devices, machine = _ranks(device, count, flags)
