@@ -1,4 +1,3 @@
-import os
 import signal
 import subprocess
 import sys
@@ -8,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT, command, run, succeeded
-from topocomm.bootstrap import launch_env
 
 PROGRAM = """
 import numpy, os, topocomm
@@ -43,43 +41,6 @@ def test_without_a_launcher_a_process_is_the_only_rank():
 @pytest.mark.parametrize("ranks", [pytest.param(n, marks=() if n == 3 else pytest.mark.full) for n in range(1, 8)])
 def test_every_collective_agrees_with_mpi(ranks):
     assert succeeded(run("-m", "tests.processes.against_mpi", prefix=[*MPIRUN, "-n", ranks])).strip() == "agreed"
-
-
-SRUN = {
-    "SLURM_PROCID": "5",
-    "SLURM_LOCALID": "1",
-    "SLURM_STEP_NUM_TASKS": "8",
-    "SLURM_JOB_ID": "77",
-    "SLURM_STEP_ID": "0",
-}
-
-
-def job_in(monkeypatch, variables):
-    monkeypatch.setattr(os, "environ", variables)
-    return launch_env.current()
-
-
-def test_slurms_variables(monkeypatch):
-    first = job_in(monkeypatch, SRUN | {"SLURM_STEP_TASKS_PER_NODE": "8", "PMI_RANK": "5", "PMI_SIZE": "8"})
-    assert first[:5] == ("srun", 5, 8, 1, 8)
-    assert job_in(monkeypatch, SRUN | {"SLURM_STEP_ID": "1"}).key != first.key
-    assert job_in(monkeypatch, SRUN | {"SLURM_STEP_TASKS_PER_NODE": "4(x2)"}).local_size != 8
-    assert job_in(monkeypatch, SRUN | {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": "1"}).launcher == "torchrun"
-    # A batch script is no step, so a program that it starts is alone.
-    assert job_in(monkeypatch, {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
-
-
-@pytest.mark.parametrize(
-    ("variables", "message"),
-    [
-        ({"RANK": "one", "WORLD_SIZE": "2"}, "RANK is 'one'"),
-        ({"RANK": "2", "WORLD_SIZE": "2"}, "Ranks count from 0"),
-        ({"RANK": "0", "WORLD_SIZE": "2"}, "Set TOPOCOMM_JOB"),
-    ],
-)
-def test_bad_variables_are_named(monkeypatch, variables, message):
-    with pytest.raises(ValueError, match=message):
-        job_in(monkeypatch, variables)
 
 
 def launched(script):

@@ -3,12 +3,15 @@
 import errno
 import json
 import resource
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from topocomm.errors import DeviceError, TopocommError
+from topocomm.bootstrap.launch_env import Job
+from topocomm.config import logger
+from topocomm.errors import CollectiveTimeoutError, DeviceError, TopocommError
 
 Json = Any
 
@@ -61,6 +64,24 @@ class SingleProcess(Bootstrap):
 def warning_after(timeout: float) -> float:
     """The seconds after which a wait is worth a warning."""
     return min(_LONGEST_SILENCE_SECONDS, timeout / 2)
+
+
+@contextmanager
+def waiting_for(job: Job, timeout: float) -> Iterator[None]:
+    """A long wait in this block says why the process expects other ranks, which may not exist."""
+    reason = f"This process has {job.origin}, so it expects {job.size} ranks."
+    reason += "" if job.is_spread else " On other machines, or in other containers, they need a network or servers."
+    warning = threading.Timer(warning_after(timeout), logger().warning, ["%s", reason])
+    # Without a thread to spare, only the warning is lost.
+    with suppress(RuntimeError):
+        if job.size > 1:
+            warning.start()
+    try:
+        yield
+    except CollectiveTimeoutError as error:
+        raise CollectiveTimeoutError(f"{error} {reason}") from None
+    finally:
+        warning.cancel()
 
 
 def lack_of_resources(error: BaseException | None) -> DeviceError | None:

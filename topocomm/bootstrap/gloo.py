@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from topocomm.bootstrap import launch_env
 from topocomm.bootstrap.launch_env import Job
 from topocomm.bootstrap.network import Network, Transfers
 from topocomm.bootstrap.torch_store import StoreBootstrap, name_job
@@ -20,18 +21,23 @@ _CONNECT_SECONDS = 60.0
 _stores: list[Any] = []
 
 
-def from_environment(found: Job, timeout: float) -> "TorchNetwork":
-    """By the job's address, or MASTER_ADDR and MASTER_PORT. It leaves the program's own process groups alone."""
+def from_environment(found: Job, timeout: float) -> "TorchNetwork | None":
+    """By the job's address, or MASTER_ADDR and MASTER_PORT. None if all the ranks turn out to be on this machine.
+
+    It leaves the program's own process groups alone.
+    """
     try:
         if not _stores:
             url = f"tcp://{found.address}" if found.address else "env://"
             _stores.append(next(dist.rendezvous(url, found.rank, found.size, timeout=timedelta(seconds=timeout)))[0])
         store = _stores[0]
-        call = name_job(dist.PrefixStore("topocomm/init", store), found.rank, found.size, None, timeout)
+        call = name_job(dist.PrefixStore("topocomm/init", store), found.rank, found.size, launch_env.machine(), timeout)
     except (RuntimeError, ValueError) as error:
         raise _translated(error, f"Setting up: the store at {found.address or 'MASTER_ADDR'}", timeout) from None
     if call.absent:
         raise CollectiveTimeoutError(f"Setting up: {call.absent} did not come in {timeout:g} s.")
+    if len(set(call.values)) == 1:
+        return None
     return TorchNetwork(dist.PrefixStore(call.job, store), found.rank, range(found.size), timeout, with_nccl=True)
 
 

@@ -9,12 +9,18 @@ from typing import Any
 import numpy as np
 
 from topocomm import config
+from topocomm.bootstrap import launch_env
 from topocomm.bootstrap.base import Bootstrap, Json
 from topocomm.bootstrap.launch_env import Job
+from topocomm.bootstrap.unix import all_come
 from topocomm.errors import ArgumentError
 
 # Each a rank, and a flat array of bytes.
 Transfers = Sequence[tuple[int, Any]]
+
+ROLL_CALL_SECONDS = 3.0
+# By the key of the job, so that only its first communicator waits.
+_roll_calls: dict[str, bool] = {}
 
 
 class Network(Bootstrap):
@@ -51,13 +57,16 @@ class Network(Bootstrap):
         return [row.tobytes() for row in every]
 
 
-def network_of(job: Job, timeout: float) -> Network:
-    """The engine that joins a job's machines. It goes by the launcher, the variables and the packages."""
+def network_of(job: Job, key: str, timeout: float) -> Network | None:
+    """The engine that joins a job's machines, or None if its ranks are all on this one. All of them must ask."""
+    if job.size == 1 or (job.local_size == job.size and not job.is_spread):
+        return None
     has_address = job.address or (config.variable("MASTER_ADDR") and config.variable("MASTER_PORT"))
-    has_torch, may_be_mpi = bool(find_spec("torch") and has_address), job.launcher != "torchrun" and not job.address
-    if job.address and not has_torch:
-        raise ArgumentError(f"{job.launcher} has spread the workers over several machines. Install torch to join them.")
-    if may_be_mpi and find_spec("mpi4py") and not (job.launcher == "srun" and has_torch):
+    has_torch = bool(has_address and find_spec("torch"))
+    by_mpi = not job.has_store and find_spec("mpi4py") and not (job.launcher == "srun" and has_torch)
+    if not job.is_spread and (not (by_mpi or has_torch) or _are_all_here(job, key, timeout)):
+        return None
+    if by_mpi:
         from topocomm.bootstrap import mpi
 
         network = mpi.from_world(timeout)
@@ -67,11 +76,21 @@ def network_of(job: Job, timeout: float) -> Network:
                 "mpi4py's own MPI, or srun --mpi=pmix."
             )
         return network
+    if job.address and not has_torch:
+        raise ArgumentError(f"{job.launcher} has spread the workers over several machines. Install torch to join them.")
     if not has_torch:
         raise ArgumentError(
-            f"{job.launcher} has spread the ranks over several machines, and topocomm has no network of its own. "
+            f"With {job.origin}, the ranks are on several machines, and topocomm has no network of its own. "
             "Install mpi4py and start the job with mpirun or srun, or torch and set MASTER_ADDR and MASTER_PORT."
         )
     from topocomm.bootstrap import gloo
 
     return gloo.from_environment(job, timeout)
+
+
+def _are_all_here(job: Job, key: str, timeout: float) -> bool:
+    """Spares a job of one machine the network. Every rank gets the same answer, which is False if one is late."""
+    if job.key not in _roll_calls:
+        key, seconds = f"{key}/{launch_env.machine()}/roll call", min(ROLL_CALL_SECONDS, timeout / 2)
+        _roll_calls[job.key] = all_come(key, job.rank, job.size, seconds, timeout)
+    return _roll_calls[job.key]

@@ -20,6 +20,7 @@ from topocomm.bootstrap.base import Bootstrap, Json, lack_of_resources, warning_
 from topocomm.config import logger
 from topocomm.core import _native
 from topocomm.errors import ArgumentError, CollectiveTimeoutError, MismatchError, PeerLostError, TopocommError
+from topocomm.polling import poll
 from topocomm.text import plural
 from topocomm.version import VERSION
 
@@ -276,6 +277,26 @@ class UnixBootstrap(Bootstrap):
         return self.unanimous(PeerLostError(f"Setting up: rank {self.names[rank]} has ended."))
 
 
+class _RollCall(UnixBootstrap):
+    """Only rank 0 and the ranks that have not found it give up early. So none gives up after it was counted."""
+
+    seconds: float
+
+    def _wait(self, is_over: Callable[[], object], absent: Callable[[], Sequence[int]]) -> None:
+        if self.rank and self._links:
+            super()._wait(is_over, absent)
+        elif not poll(is_over, self.seconds):
+            raise CollectiveTimeoutError("Not all the ranks are here.")
+
+
+def all_come(key: str, rank: int, size: int, seconds: float, timeout: float) -> bool:
+    """Whether all the ranks reach rank 0 on this machine, within `seconds` of each other."""
+    (roll_call := _RollCall(key, rank, size, timeout)).seconds = seconds
+    with suppress(CollectiveTimeoutError, PeerLostError), roll_call:
+        return True
+    return False
+
+
 class _Reported(TopocommError):
     """An error that needs no rank put before it. It leaves the `with` block as the class that it names."""
 
@@ -290,10 +311,10 @@ def is_ours(link: socket.socket) -> bool:
 
 
 def _ready(links: Sequence[socket.socket], events: int = select.POLLIN, milliseconds: int = 50) -> list[socket.socket]:
-    poll, by_number = select.poll(), {link.fileno(): link for link in links}
+    watcher, by_number = select.poll(), {link.fileno(): link for link in links}
     for link in links:
-        poll.register(link, events)
-    return [by_number[number] for number, _ in poll.poll(milliseconds)]
+        watcher.register(link, events)
+    return [by_number[number] for number, _ in watcher.poll(milliseconds)]
 
 
 def _close(link: socket.socket, last_message: dict[str, Any] | None) -> None:

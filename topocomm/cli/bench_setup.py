@@ -104,7 +104,7 @@ def opener(
     own = device
     if device == "cuda" and flags.gpus is not None:
         ordinals, machine = _on_gpus(launched.size, flags)
-        own = f"cuda:{ordinals[launched.local_rank % len(ordinals)]}"
+        own = f"cuda:{ordinals[launched.rank]}"
     else:
         machine = None if flags == options.MachineFlags() else flags.load()
     return (

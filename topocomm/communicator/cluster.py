@@ -9,6 +9,7 @@ from typing import Any
 
 from topocomm import errors
 from topocomm.bootstrap import launch_env
+from topocomm.bootstrap.base import Bootstrap
 from topocomm.bootstrap.network import Network
 from topocomm.bootstrap.unix import UnixBootstrap
 from topocomm.communicator import machine, setup
@@ -36,8 +37,8 @@ from topocomm.tuning.selector import Paths, Selector
 # A rank that waits for the network must give up before those that wait for it do, as it knows the cause.
 _GRACE_SECONDS = 1.0
 
-# From the rank within the machine.
-DeviceOf = Callable[[int], int | None]
+# Given the bootstrap of the ranks on its machine, all of which call it.
+DeviceOf = Callable[[Bootstrap], int | None]
 
 
 def join(
@@ -62,11 +63,13 @@ def join(
             network.close(has_failed=False)
             undo.pop_all()
             with on_machine:
-                return machine.join(on_machine, [device_of(rank)], topology, config)
+                return machine.join(on_machine, [device_of(on_machine)], topology, config)
         inner, problem, choices = replace(config, timeout=config.timeout + _GRACE_SECONDS), None, {}
         try:
             with on_machine:
-                hosts = local = machine.join(on_machine, [device := device_of(rank)], topology, inner, is_inner=True)
+                hosts = local = machine.join(
+                    on_machine, [device := device_of(on_machine)], topology, inner, is_inner=True
+                )
                 undo.callback(local.close, wait=False)
                 if device is not None:
                     on_host = replace(inner, algorithm="auto")

@@ -4,13 +4,14 @@ import atexit
 import itertools
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import TracebackType
 from typing import Any, Literal, Unpack, overload
 
 from topocomm import config, devices
 from topocomm.bootstrap import launch_env
+from topocomm.bootstrap.base import Bootstrap, waiting_for
 from topocomm.bootstrap.network import network_of
 from topocomm.bootstrap.unix import UnixBootstrap
 from topocomm.communicator import cluster, machine, mistakes
@@ -64,15 +65,26 @@ def init_with(
     chosen: Config, device: Device | None, topology: Topology | Source | None, job: launch_env.Job | None = None
 ) -> "ProcessCommunicator":
     """For the rest of the package, which has settings that are not public."""
-    job = job or launch_env.current() or launch_env.Job("no launcher", 0, 1, 0, 1, "")
-    key, device_of = f"{job.key}/{next(_inits)}", partial(devices.of_local_rank, device)
-    if job.size > 1 and (job.local_size != job.size or launch_env.named_machine()):
-        return ProcessCommunicator(cluster.join(network_of(job, chosen.timeout), key, device_of, topology, chosen), key)
-    if job.size > MAX_GPUS:
-        raise ArgumentError(f"The job has {job.size} ranks. A communicator has at most {MAX_GPUS} on a machine.")
-    with UnixBootstrap(key, job.rank, job.size, chosen.timeout) as bootstrap:
-        world = machine.join(bootstrap, [device_of(job.local_rank)], topology, chosen)
+    job = job or launch_env.current() or launch_env.alone()
+    key, device_of = f"{job.key}/{next(_inits)}", partial(_device_of, device, job.local_rank)
+    with ExitStack() as stack:
+        with waiting_for(job, chosen.timeout):
+            if (network := network_of(job, key, chosen.timeout)) is None:
+                if job.size > MAX_GPUS:
+                    raise ArgumentError(f"With {job.origin}, one machine has {job.size} ranks. The most is {MAX_GPUS}.")
+                bootstrap = stack.enter_context(UnixBootstrap(key, job.rank, job.size, chosen.timeout))
+        if network is None:
+            world: World = machine.join(bootstrap, [device_of(bootstrap)], topology, chosen)
+        else:
+            world = cluster.join(network, key, device_of, topology, chosen)
     return ProcessCommunicator(world, key)
+
+
+def _device_of(device: Device | None, local_rank: int | None, on_machine: Bootstrap) -> int | None:
+    """The launcher's local ranks count only if they give each rank a GPU of its own. In pods all may be 0."""
+    own = None if local_rank is None else devices.of_local_rank(device, local_rank)
+    are_distinct = len(set(on_machine.all_gather(own)) - {None}) == on_machine.size
+    return own if are_distinct else devices.of_local_rank(device, on_machine.rank)
 
 
 class ProcessCommunicator(ProcessCollectives, advice=mistakes.OF_PROCESSES):

@@ -77,8 +77,8 @@ def of_worker(has_servers: bool) -> Cluster:
         return described
     if described.job and described.job.size not in (1, launched.size):
         raise ArgumentError(
-            f"{described.source} has {described.job.size} workers, but {launched.launcher} has started "
-            f"{launched.size}. Make them agree, or unset one."
+            f"{described.source} has {described.job.size} workers, but the launcher has started {launched.size}, "
+            f"with {launched.origin}. Make them agree, or unset one."
         )
     return described._replace(job=launched if launched.is_named or not described.job else described.job)
 
@@ -143,7 +143,16 @@ def _from_tf_config() -> Cluster | None:
     rank, addresses = workers.index((role, index)), [tasks[each][number] for each, number in workers]
     hosts = ["" if each.is_loopback else each.host for each in addresses]
     local_rank, local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
-    job = Job("TF_CONFIG", rank, len(hosts), local_rank, local_size, _key(addresses[0]), str(addresses[0]))
+    job = Job(
+        "TF_CONFIG",
+        rank,
+        len(hosts),
+        local_rank,
+        local_size,
+        _key(addresses[0]),
+        "TF_CONFIG",
+        address=str(addresses[0]),
+    )
     return Cluster("TF_CONFIG", job, servers, len(servers))
 
 
@@ -168,7 +177,7 @@ def _from_dmlc(launched: Job | None) -> Cluster | None:
         raise ArgumentError(f"DMLC_* makes this worker {rank} of {size}. They count from 0, up to {MOST_WORKERS}.")
     root = _dmlc_root()
     local_rank, local_size = (rank, size) if root.is_loopback else (0, 1)
-    job = Job("DMLC_*", rank, size, local_rank, local_size, _key(root), str(root))
+    job = Job("DMLC_*", rank, size, local_rank, local_size, _key(root), f"DMLC_NUM_WORKER={size}", address=str(root))
     return Cluster("DMLC_*", job, [root] if server_count == 1 else [], server_count)
 
 

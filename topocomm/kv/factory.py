@@ -3,13 +3,13 @@
 import hashlib
 import itertools
 import math
-import secrets
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
 from topocomm import config
 from topocomm.bootstrap import launch_env
+from topocomm.bootstrap.base import waiting_for
 from topocomm.bootstrap.shared_segment import SharedSegment
 from topocomm.communicator import local, process
 from topocomm.config import Config, TreeSearch
@@ -120,16 +120,18 @@ def _asynchronous(listed: Sequence[Address], configured: Config, staleness: int 
             f"DMLC_NUM_SERVER is {found.server_count}, but topocomm has no scheduler to find the servers. List their "
             "addresses in TOPOCOMM_KV_SERVERS."
         )
-    job = found.job or launch_env.Job("no launcher", 0, 1, 0, 1, secrets.token_hex(8))
-    if found.is_evaluator or (job.size > 1 and (job.local_size != job.size or launch_env.named_machine())):
+    job = found.job or launch_env.alone()
+    if found.is_evaluator or job.is_spread:
+        origin = found.job.origin if found.job else found.source
         raise ArgumentError(
-            f"Without servers, dist_async keeps its values in the memory of one machine's workers, but {found.source} "
-            "has processes beyond those. Start `topocomm serve`, and list the servers in TOPOCOMM_KV_SERVERS."
+            f"Without servers, dist_async keeps its values in the memory of one machine's workers, but with {origin} "
+            "there are processes beyond those. Start `topocomm serve`, and list the servers in TOPOCOMM_KV_SERVERS."
         )
     segment = SharedSegment(name := f"{job.key}/store/{next(_shared_stores)}", job.rank, job.size, configured.timeout)
     try:
         attempt = hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:24]
-        return SharedMemoryBackend(segment, attempt, staleness, configured.timeout, configured.deterministic)
+        with waiting_for(job, configured.timeout):
+            return SharedMemoryBackend(segment, attempt, staleness, configured.timeout, configured.deterministic)
     except BaseException:
         segment.close()
         raise

@@ -66,7 +66,7 @@ class Members(NamedTuple):
         chosen = replace(chosen, algorithm="direct", only_sends=True) if only_sends else chosen
         topology = config.topology() if is_cuda else None
 
-        def device_of(_: int) -> int | None:
+        def device_of(_: object) -> int | None:
             """This rank's GPU. It is found inside the bootstrap, so that all the ranks hear if one lacks CuPy."""
             if is_cuda and device.index >= api.device_count():
                 raise DeviceError(f"CuPy does not see cuda:{device.index}.")
