@@ -149,3 +149,17 @@ struct Table {
 };
 
 KERNEL look_up(long *out, const __grid_constant__ Table table) { out[threadIdx.x] = table.words[31 - threadIdx.x]; }
+
+// Takes the steps in its script's digits, from the lowest. Only the last thread touches the word.
+KERNEL follow_script(long script, long *word, u64 *flag) {
+#if __CUDA_ARCH__ >= 900
+  for (; script; script /= 10) {
+    if (script % 10 == 1) asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (script % 10 == 2) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+    if (script % 10 == 3 && threadIdx.x == blockDim.x - 1) word[blockIdx.x] += 1;
+    if (script % 10 == 4) await(flag, 1, kRelaxedAcquire);
+    if (script % 10 == 5 && threadIdx.x == 0) post(flag, 1, kRelaxedRelease);
+    if (script % 10 == 6 && blockIdx.x == 0) script /= 10;
+  }
+#endif
+}

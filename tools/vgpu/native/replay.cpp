@@ -21,6 +21,17 @@ Markers resolve_events(const Graph &graph) {
   return markers;
 }
 
+void follow_edges(const OperationPtr &operation, const GraphNode &node, const std::vector<OperationPtr> &operations) {
+  std::vector<OperationPtr> overtaken;
+  for (GraphEdge edge : node.dependencies) {
+    const OperationPtr &earlier = operations[edge.from];
+    bool may_overtake = edge.is_programmatic && earlier->trigger;
+    scheduler::add_dependency(operation, may_overtake ? earlier->trigger : earlier);
+    if (may_overtake) overtaken.push_back(earlier);
+  }
+  if (!overtaken.empty()) operation->prerequisite = scheduler::marker_after(overtaken);
+}
+
 // Make an operation of each node, and make the launch depend on them all.
 void expand(const Graph &graph, const Markers &markers, const OperationPtr &launch) {
   std::vector<OperationPtr> operations;
@@ -32,7 +43,8 @@ void expand(const Graph &graph, const Markers &markers, const OperationPtr &laun
     operation->label = node.label;
     if (node.dependencies.empty()) operation->clock = launch->clock;
     if (node.work.kind == Work::kEventWait && marker != markers.end()) scheduler::add_dependency(operation, marker->second);
-    for (GraphEdge edge : node.dependencies) scheduler::add_dependency(operation, operations[edge.from]);
+    if (node.work.kind == Work::kKernel && node.work.step) operation->trigger = std::make_shared<Operation>();
+    follow_edges(operation, node, operations);
     // The graph is in its work queue until the last of its work has started.
     if (node.work.step) scheduler::add_start_dependency(launch->dispatch, *operation);
     operations.push_back(std::move(operation));

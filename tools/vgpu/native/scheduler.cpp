@@ -242,6 +242,13 @@ void submit(const OperationPtr &operation) {
   else finish(*operation);  // On an idle stream an event is complete at once.
 }
 
+OperationPtr marker_after(const std::vector<OperationPtr> &earlier) {
+  auto marker = std::make_shared<Operation>();
+  for (const OperationPtr &operation : earlier) add_dependency(marker, operation);
+  submit(marker);
+  return marker;
+}
+
 void resume(const OperationPtr &operation) {
   --state.away;
   make_runnable(operation);

@@ -40,6 +40,9 @@ struct Operation : Actor {
   bool started = false, done = false, awaited = false;
   bool orders = true;     // If not, it delays its dependents but passes no clock on to them.
   OperationPtr dispatch;  // A marker that counts this operation among its dependencies, but only until it starts.
+  // Markers for dependent launch. A kernel's trigger is done once a dependent kernel may start. The prerequisite of a
+  // dependent kernel is done once all that it may overtake has ended.
+  OperationPtr trigger, prerequisite;
   bool is_doomed = false;  // It is in a deadlock, and its next step must end it.
   Spin spin;
   uint64_t idle_steps = 0;
@@ -66,6 +69,8 @@ void add_dependency(const OperationPtr &operation, const OperationPtr &earlier);
 // Make the marker wait for the operation to start. The operation must not have been submitted yet.
 void add_start_dependency(const OperationPtr &marker, Operation &operation);
 void submit(const OperationPtr &operation);
+// A submitted marker that is done once these operations are.
+OperationPtr marker_after(const std::vector<OperationPtr> &earlier);
 void resume(const OperationPtr &operation);
 
 // Order the host after the operation: if it is done, once it is done, or unless the devices stall first.

@@ -49,11 +49,13 @@ void follow_blocking_streams(const OperationPtr &operation, int gpu) {
   }
 }
 
-void follow_stream(Stream &stream, const OperationPtr &operation) {
+void follow_stream(Stream &stream, const OperationPtr &operation, bool is_dependent = false) {
   scheduler::follow_host(*operation);
   if (stream.is_legacy) follow_blocking_streams(operation, stream.gpu);
   else if (is_blocking(stream)) scheduler::add_dependency(operation, streams_of(stream.gpu).legacy->last);
-  scheduler::add_dependency(operation, stream.last);
+  bool may_overtake = is_dependent && stream.early;
+  scheduler::add_dependency(operation, may_overtake ? stream.early : stream.last);
+  if (may_overtake) operation->prerequisite = scheduler::marker_after({stream.last});
 }
 
 void submit_as_last(Stream &stream, const OperationPtr &operation) {
@@ -100,13 +102,15 @@ OperationPtr enqueue(Stream &stream, Work work) {
   auto operation = std::make_shared<Operation>();
   operation->step = std::move(work.step);
   operation->label = std::make_shared<std::string>(work.name + " on " + stream.name);
-  append(stream, operation);
+  if (work.kind == Work::kKernel) operation->trigger = std::make_shared<Operation>();
+  append(stream, operation, work.is_dependent);
   return operation;
 }
 
-void append(Stream &stream, const OperationPtr &operation) {
-  follow_stream(stream, operation);
+void append(Stream &stream, const OperationPtr &operation, bool is_dependent) {
+  follow_stream(stream, operation, is_dependent);
   work_queues::add_work(stream, operation);
+  stream.early = operation->trigger;
   submit_as_last(stream, operation);
 }
 
@@ -136,6 +140,7 @@ void wait_for(const StreamPtr &stream, const Event &event) {
   scheduler::add_dependency(marker, event.recorded);
   follow_stream(*stream, marker);
   work_queues::add_wait(*stream, marker, event.recorded);
+  if (stream->early) stream->early = scheduler::marker_after({stream->early, event.recorded});
   submit_as_last(*stream, marker);
 }
 

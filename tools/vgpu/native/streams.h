@@ -27,6 +27,7 @@ struct Stream {
   bool is_legacy = false;
   uint64_t id = ++last_stream_id;
   OperationPtr last = nullptr;
+  OperationPtr early = nullptr;  // What a dependent launch follows in place of `last`. Null unless the last work was a kernel.
   WorkQueue *queue = nullptr;
   CapturePoint captured = {};
   std::vector<cudaGraphNode_t> dependencies = {};  // As cudaStreamGetCaptureInfo last gave them.
@@ -61,7 +62,7 @@ StreamPtr resolve(cudaStream_t handle, int gpu);  // As if that GPU were current
 
 // Queue the work and return its operation, or add it to the stream's capture and return null.
 OperationPtr enqueue(Stream &stream, Work work);
-void append(Stream &stream, const OperationPtr &operation);
+void append(Stream &stream, const OperationPtr &operation, bool is_dependent = false);
 
 void record(Event &event, Stream &stream);
 void wait_for(const StreamPtr &stream, const Event &event);

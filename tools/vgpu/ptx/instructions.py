@@ -86,7 +86,7 @@ def translate(instruction: Instruction, scope: Scope) -> str:
 def may_pause(instruction: Instruction) -> bool:
     """Whether a thread can wait for another here."""
     return (
-        instruction.opcode in ("bar", "barrier", "shfl", "vote", "atom", "red", "nanosleep")
+        instruction.opcode in ("bar", "barrier", "shfl", "vote", "atom", "red", "nanosleep", "griddepcontrol")
         or any(modifier in _ORDERS for modifier in instruction.modifiers)
         or any(operand.startswith(("%globaltimer", "%clock")) for operand in instruction.operands)
     )
@@ -288,8 +288,8 @@ def _control(parts: _Parts) -> str:
 
 
 def _grid_dependency(parts: _Parts) -> str:
-    """Both do nothing while every kernel starts after the one ahead of it has ended."""
-    return {"wait": "", "launch_dependents": ""}[parts.take("wait", "launch_dependents")]
+    statements = {"wait": "thread.await_prerequisite();", "launch_dependents": "thread.launch_dependents();"}
+    return statements[parts.take(*statements)]
 
 
 _RULES: dict[str, Callable[[_Parts], str]] = {

@@ -44,6 +44,9 @@ struct Thread {
   virtual u32 barrier(bool vote) = 0;
   // Wait for these lanes of the warp, and return the value of each of the 32, or 0 for one that took no part.
   virtual const u32 *exchange(u32 members, u32 value) = 0;
+  // The two halves of a dependent launch: wait for the kernel ahead to end, and let the kernel behind start.
+  virtual void await_prerequisite() = 0;
+  virtual void launch_dependents() = 0;
   virtual void sleep() = 0;
   // Give other threads a turn now and then, in case this one is waiting for them.
   virtual void breathe() = 0;

@@ -161,6 +161,13 @@ void Agent::fence(Ordering ordering, Fences &fences) {
   if (ordering.scope == Scope::kSystem) fences.released.system = fences.released.gpu;
 }
 
+void Agent::follow(const Clock &prerequisite) {
+  acquire(prerequisite);
+  auto before = std::make_shared<Clock>(*before_kernel_);
+  before->join(prerequisite);
+  before_kernel_ = before;
+}
+
 void Agent::acquire(const Clock &offered) {
   if (actor.clock.covers(offered) && offered.time <= actor.clock.time) return;
   footprint.flush();  // What came before the acquire must not benefit from it.

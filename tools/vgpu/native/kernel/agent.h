@@ -45,6 +45,9 @@ class Agent {
   Outcome modify(const StrongAccess &access, Access kind, const Update &update);
   void fence(Ordering ordering, Fences &fences);
 
+  // From here on the block comes after the work that its kernel was allowed to overtake.
+  void follow(const Clock &prerequisite);
+
   void load_pair(u64 address, u64 (&words)[2], PairTimes &times);
   // `pause` runs between the two words.
   void store_pair(u64 address, std::array<u64, 2> words, PairTimes &times, const std::function<void()> &pause);
@@ -74,7 +77,7 @@ class Agent {
 
   const int gpu_;
   std::unordered_map<u64, Sighting> sightings_;
-  const std::shared_ptr<const Clock> before_kernel_;
+  std::shared_ptr<const Clock> before_kernel_;
   std::shared_ptr<const Clock> last_release_;  // Null once the clock has moved on.
   u64 stores_ = 0, news_ = 0;
 };

@@ -19,7 +19,7 @@ struct ThreadExit {};
 
 class Block::GpuThread final : public Thread {
  public:
-  enum class State { kRunnable, kAtBarrier, kAtExchange, kEnded };
+  enum class State { kRunnable, kAtBarrier, kAtExchange, kAwaiting, kEnded };
 
   GpuThread(Block &block, u32 number) : block_(block) {
     const Launch &launch = block.launch_;
@@ -118,6 +118,13 @@ class Block::GpuThread final : public Thread {
     return received.data();
   }
 
+  // It pauses even if the wait is over, so that what the other threads do before their wait is checked as unordered.
+  void await_prerequisite() override {
+    if (block_.prerequisite_ && !block_.has_awaited_) suspend_as(State::kAwaiting);
+  }
+
+  void launch_dependents() override { block_.pull_trigger(); }
+
   void sleep() override {
     block_.has_polled_ = true;
     suspend_as(State::kRunnable);
@@ -176,8 +183,9 @@ class Block::GpuThread final : public Thread {
   std::unique_ptr<Fences> fences_;  // Few threads need them.
 };
 
-Block::Block(const Launch &launch, Agent &agent, u64 index)
-    : agent(agent), launch_(launch), position_(position_in(launch.grid, index)), shared_(launch.shared_bytes, -1) {
+Block::Block(const Launch &launch, Agent &agent, u64 index, const Operation *prerequisite)
+    : agent(agent), launch_(launch), prerequisite_(prerequisite), position_(position_in(launch.grid, index)),
+      shared_(launch.shared_bytes, -1) {
   if (!launch.code->may_pause) return;
   threads_.reserve(volume(launch.block));
   for (u32 number = 0; number < volume(launch.block); ++number) ready_.push_back(&threads_.emplace_back(*this, number));
@@ -197,6 +205,7 @@ void Block::run_without_pausing() {
     }
   }
   status = Status::kEnded;
+  pull_trigger();
 }
 
 void Block::run_ready_threads() {
@@ -208,12 +217,18 @@ void Block::run_ready_threads() {
     if (fault_) throw *fault_;
     if (status == Status::kHung) return;
     if (thread->state == kRunnable) ready_.push_back(thread);
+    else if (thread->state == kAwaiting) awaiting_.push_back(thread);
     else ++(thread->state == kAtBarrier ? at_barrier_ : thread->state == kAtExchange ? at_exchange_ : ended_);
   }
 }
 
 void Block::advance() {
   if (!launch_.code->may_pause) return run_without_pausing();
+  if (!awaiting_.empty() && prerequisite_->done) open_prerequisite();
+  if (ready_.empty()) {
+    status = Status::kPolling;
+    return;
+  }
   u64 progress = agent.progress() + ended_;
   run_ready_threads();
   if (status == Status::kHung) return;
@@ -222,12 +237,26 @@ void Block::advance() {
   if (status == Status::kEnded) {
     if (last_pair_time_) agent.footprint.flush();  // Its plain accesses were made meanwhile.
     agent.actor.clock.time = std::max(agent.actor.clock.time, last_pair_time_);
-    return;
+    return pull_trigger();
   }
   // Threads that have ended are not waited for, here or in a warp.
   if (at_exchange_) open_warp_exchanges();
   else if (at_barrier_ + ended_ == threads_.size()) open_barrier();
-  if (ready_.empty()) throw KernelFault{"deadlock: the threads of a block wait at different barriers"};
+  if (ready_.empty() && awaiting_.empty()) throw KernelFault{"deadlock: the threads of a block wait at different barriers"};
+}
+
+// It makes none of the block's own accesses visible.
+void Block::pull_trigger() {
+  if (trigger) return;
+  trigger = has_awaited_ ? prerequisite_->clock : Clock();
+  trigger->time = agent.actor.clock.time;
+}
+
+void Block::open_prerequisite() {
+  agent.follow(prerequisite_->clock);
+  has_awaited_ = true, has_polled_ = false;
+  for (GpuThread *thread : awaiting_) thread->state = GpuThread::State::kRunnable, ready_.push_back(thread);
+  awaiting_.clear();
 }
 
 void Block::open_barrier() {

@@ -30,7 +30,7 @@ class Block {
  public:
   enum class Status { kWorking, kPolling, kHung, kEnded };
 
-  Block(const Launch &launch, Agent &agent, u64 index);
+  Block(const Launch &launch, Agent &agent, u64 index, const Operation *prerequisite);
   ~Block();
 
   // Give each thread that can run a turn. Throws KernelFault.
@@ -40,20 +40,26 @@ class Block {
   Status status = Status::kWorking;
   u64 polled_address = 0;
   bool has_read_time = false;
+  // Once it has let dependent kernels start, or has ended: what they may rely on.
+  std::optional<Clock> trigger;
 
  private:
   class GpuThread;
 
   void run_without_pausing();
   void run_ready_threads();
+  void pull_trigger();
+  void open_prerequisite();
   void open_barrier();
   void open_warp_exchanges();
 
   const Launch &launch_;
+  const Operation *prerequisite_;  // Null if the kernel overtakes nothing.
+  bool has_awaited_ = false;
   const Dim3 position_;
   std::vector<char> shared_;
   std::vector<GpuThread> threads_;
-  std::vector<GpuThread *> ready_, running_;
+  std::vector<GpuThread *> ready_, running_, awaiting_;
   u32 at_barrier_ = 0, at_exchange_ = 0, ended_ = 0, barrier_votes_ = 0;
   Picoseconds last_pair_time_ = 0;
   bool has_polled_ = false;           // Since the last progress. A loop that polls may pass through barriers too.
