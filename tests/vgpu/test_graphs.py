@@ -1,6 +1,7 @@
 """A graph can be changed while it is captured, and keeps user objects alive."""
 
 import ctypes
+import gc
 import queue
 import threading
 
@@ -15,6 +16,8 @@ from .support import copy, load, new_stream, on_device, pinned, run, zeros
 
 WORDS = numpy.arange(32)
 NO_DESTRUCTOR_SYNC = MOVE = 1
+NOT_PERMITTED = 800
+Destructor = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def write(stream, word):
@@ -92,10 +95,19 @@ def test_bad_edges_are_refused(cupy):
     assert vgpu.take_problems() == ["cudaGraphInstantiate: the graph has a cycle"]
 
 
+@pytest.fixture
+def _no_collection():
+    """A collection on a destructor's thread could free CuPy's memory there."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("_no_collection")
 @pytest.mark.parametrize("last", ["caller", "graph", "executable graph", "launch"])
 def test_a_user_object_lasts_until_its_last_holder_has_gone(cupy, last):
     runtime, stream, flag, calls = cupy.cuda.runtime, new_stream(), pinned(1), queue.SimpleQueue()
-    destructor = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda data: calls.put((data, threading.get_ident())))
+    destructor = Destructor(lambda data: calls.put((data, threading.get_ident())))
     handle = driver.make("cuUserObjectCreate", 7, destructor, 2, NO_DESTRUCTOR_SYNC)
     stream.begin_capture()
     run("forward", stream, 0, 0, 0, 1, flag.ctypes.data, 0)
@@ -121,3 +133,21 @@ def test_a_user_object_lasts_until_its_last_holder_has_gone(cupy, last):
     data, thread = calls.get(timeout=60)
     assert data == 7
     assert thread != threading.get_ident()
+
+
+@pytest.mark.usefixtures("_no_collection")
+def test_a_destructor_must_not_call_cuda(cupy):
+    statuses = queue.SimpleQueue()
+    destructor = Destructor(lambda _: statuses.put(ctypes.CDLL("libcuda.so.1").cuInit(0)))
+    driver.call("cuUserObjectRelease", driver.make("cuUserObjectCreate", 0, destructor, 1, NO_DESTRUCTOR_SYNC), 1)
+    assert statuses.get(timeout=60) == NOT_PERMITTED
+    assert vgpu.take_problems() == ["cuInit: a user object's destructor must not call CUDA"]
+
+
+@pytest.mark.parametrize(
+    ("version", "symbol"), [(12000, "cuGraphAddDependencies"), (12030, "cuGraphAddDependencies_v2")]
+)
+def test_a_lookup_gives_the_function_of_the_version_asked_for(cupy, version, symbol):
+    found = ctypes.c_void_p()
+    driver.call("cuGetProcAddress_v2", b"cuGraphAddDependencies", ctypes.byref(found), version, 0, 0)
+    assert found.value == ctypes.cast(getattr(ctypes.CDLL("libcuda.so.1"), symbol), ctypes.c_void_p).value

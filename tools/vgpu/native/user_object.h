@@ -9,10 +9,15 @@
 
 namespace vgpu {
 
+inline thread_local bool is_in_user_destructor = false;
+
 struct UserObject {
   ~UserObject() {
     hosts::learn(launches);  // The call tells the application that they have ended.
-    std::thread(destructor, data).detach();
+    std::thread([function = destructor, argument = data] {
+      is_in_user_destructor = true;
+      function(argument);
+    }).detach();
   }
 
   cudaHostFn_t destructor;

@@ -8,6 +8,7 @@
 #include "handles.h"
 #include "journal.h"
 #include "scheduler.h"
+#include "user_object.h"
 
 namespace vgpu {
 namespace {
@@ -22,6 +23,7 @@ cudaError_t guarded_call(const char *name, const std::function<void()> &body) {
   if (!counter) counter = &journal::counter(name);
   ++*counter;
   try {
+    if (is_in_user_destructor) misuse(cudaErrorNotPermitted, "a user object's destructor must not call CUDA");
     body();
     return cudaSuccess;
   } catch (const Failure &failure) {

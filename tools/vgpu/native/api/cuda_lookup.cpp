@@ -8,10 +8,22 @@ using namespace vgpu;
 
 namespace {
 
-// Only the versions that cuda.h declares exist here. Where it declares two, this finds the older.
-void *driver_function(const std::string &name) {
+// These functions gained an argument, the data of a graph's edges, in CUDA 12.3.
+constexpr unsigned kEdgeDataVersion = 12030;
+constexpr std::pair<const char *, const char *> kWithEdgeData[] = {
+    {"cuGraphAddDependencies", "_v2"},
+    {"cuGraphRemoveDependencies", "_v2"},
+    {"cuStreamGetCaptureInfo", "_v3"},
+    {"cuStreamUpdateCaptureDependencies", "_v2"},
+};
+
+// Of any other function, only the versions that cuda.h declares exist here. Where it declares two, this finds the older.
+void *driver_function(const std::string &name, unsigned version) {
   static void *core = dlopen("libvgpu.so", RTLD_LAZY | RTLD_NOLOAD);
   if (!name.starts_with("cu") || name.starts_with("cuda")) return nullptr;
+  for (auto [stem, suffix] : kWithEdgeData) {
+    if (name == stem && version >= kEdgeDataVersion) return dlsym(core, (name + suffix).c_str());
+  }
   for (const char *suffix : {"", "_v2", "_v3", "_v4"}) {
     if (void *function = dlsym(core, (name + suffix).c_str())) return function;
   }
@@ -22,7 +34,7 @@ void *driver_function(const std::string &name) {
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version, unsigned long long flags,
                                              cudaDriverEntryPointQueryResult *status) {
-  void *found = name ? driver_function(name) : nullptr;  // Before the lock: a library being loaded may be calling CUDA.
+  void *found = name ? driver_function(name, version) : nullptr;  // Before the lock: a library being loaded may be calling CUDA.
   return runtime_call(__func__, [&] {
     if (!name) misuse(cudaErrorInvalidValue, "a null pointer for the name");
     if (version > CUDA_VERSION) refuse(cudaErrorInvalidValue);
@@ -37,7 +49,7 @@ CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint
                           CUdriverProcAddressQueryResult *status) {
   if (!name || !function || version > CUDA_VERSION) return CUDA_ERROR_INVALID_VALUE;
   if (flags & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) return CUDA_ERROR_NOT_SUPPORTED;
-  *function = driver_function(name);
+  *function = driver_function(name, version);
   if (status) *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   return CUDA_SUCCESS;
 }
