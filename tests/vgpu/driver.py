@@ -6,6 +6,7 @@ import struct
 from .support import module
 
 ADD, SET = 0, 1
+EXTERNAL = 1
 _DEPENDENT, _DOMAIN = 6, 10
 
 

@@ -72,6 +72,7 @@ def test_one_queue_is_blocked_by_work_that_cannot_start(launch):
     blocks = {
         "a kernel": False,
         "a kernel and an event": False,
+        "a kernel and a timing event": True,
         "two kernels": True,
         "a wait for a kernel": True,
         "a graph of two kernels": True,

@@ -39,6 +39,10 @@ def test_time_follows_flags_between_processes(launch):
     assert launch(TIMED, "timing.pipeline").result == pytest.approx([3 + 16 * chunk, 4 + 17 * chunk], rel=0.001)
 
 
+def test_an_event_node_delays_only_what_depends_on_it(launch):
+    assert launch(TIMED, "timing.event_nodes").result == pytest.approx([9, 13, 9])
+
+
 def test_slow_links_look_healthy_to_nvml(launch):
     slowed = launch(f"{TIMED} --fault slow:0-1:9 --fault slow:nvlink:9 --fault slow:host:9", "discovery.nvml")
     assert slowed.result == launch(TIMED, "discovery.nvml").result

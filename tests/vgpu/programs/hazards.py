@@ -70,11 +70,16 @@ def _replay_two(stream, flag):
     stream.end_capture().launch(stream)
 
 
+def _event(stream):
+    return stream.record(cupy.cuda.Event(disable_timing=True))
+
+
 _BEFORE_THE_POST = {
     "a kernel": _wait,
-    "a kernel and an event": lambda stream, flag: (_wait(stream, flag), stream.record()),
+    "a kernel and an event": lambda stream, flag: (_wait(stream, flag), _event(stream)),
+    "a kernel and a timing event": lambda stream, flag: (_wait(stream, flag), stream.record(cupy.cuda.Event())),
     "two kernels": lambda stream, flag: (_wait(stream, flag), _wait(stream, flag)),
-    "a wait for a kernel": lambda stream, flag: (_wait(stream, flag), new_stream().wait_event(stream.record())),
+    "a wait for a kernel": lambda stream, flag: (_wait(stream, flag), new_stream().wait_event(_event(stream))),
     "a graph of two kernels": _replay_two,
 }
 

@@ -3,6 +3,7 @@
 import cupy
 from cupy.cuda import nccl, runtime
 
+from .. import driver
 from ..support import allow, copy, nccl_group, new_stream, pinned, run, zeros
 from .processes import Team
 
@@ -61,6 +62,26 @@ def transfers():
         "small nccl": _nccl(1),
         "large nccl": _nccl(WORDS),
     }
+
+
+def _replay(event_node):
+    """Three kernels that move nothing, with an event node after the first."""
+    stream, event = new_stream(), cupy.cuda.Event(disable_timing=True)
+    stream.begin_capture()
+    run("forward", stream, 0, 0, 0, 0, 0, 0)
+    if event_node == "on the stream":
+        driver.call("cuEventRecordWithFlags", event.ptr, stream.ptr, driver.EXTERNAL)
+    elif event_node == "beside it":
+        graph, tails = driver.capture_info(stream)
+        driver.make("cuGraphAddEventRecordNode", graph, tails, 1, event.ptr)
+    for _ in range(2):
+        run("forward", stream, 0, 0, 0, 0, 0, 0)
+    graph = stream.end_capture()
+    return _elapsed([stream], lambda: graph.launch(stream))
+
+
+def event_nodes():
+    return [_replay(place) for place in ("nowhere", "on the stream", "beside it")]
 
 
 def pipeline():

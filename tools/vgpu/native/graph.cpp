@@ -4,6 +4,7 @@
 
 #include "facts.h"
 #include "failure.h"
+#include "traffic.h"
 
 namespace vgpu {
 
@@ -20,8 +21,11 @@ size_t Graph::add_node(Work work, const std::string &origin, const std::vector<s
 
 size_t Graph::add_event_node(Work::Kind kind, std::shared_ptr<Event> event, const std::string &origin,
                              const std::vector<size_t> &dependencies) {
-  // It has a step, so that it finishes like any other node.
-  size_t node = add_node({"an event node", [](const OperationPtr &) { return Progress::kDone; }, kind}, origin, dependencies);
+  auto step = [](const OperationPtr &operation) {
+    operation->clock.time += traffic::kEventNodeLatency;
+    return Progress::kDone;
+  };
+  size_t node = add_node({"an event node", step, kind}, origin, dependencies);
   nodes[node].event = std::move(event);
   return node;
 }

@@ -122,7 +122,8 @@ void record(Event &event, Stream &stream) {
   OperationPtr marker = stream.captured.capture ? nullptr : std::make_shared<Operation>();
   if (marker) {
     follow_stream(stream, marker);
-    work_queues::add_record(stream, marker);
+    if (event.flags & cudaEventDisableTiming) work_queues::add_record(stream, marker);
+    else work_queues::add_work(stream, marker);  // Taking the time waits for the stream's earlier work.
     submit_as_last(stream, marker);
   }
   event.recorded = marker;

@@ -7,6 +7,7 @@ namespace vgpu::traffic {
 
 constexpr Picoseconds kMicrosecond = 1'000'000;
 constexpr Picoseconds kLinkLatency = kMicrosecond, kCopyLatency = 2 * kMicrosecond, kLaunchLatency = 3 * kMicrosecond;
+constexpr Picoseconds kEventNodeLatency = 4 * kMicrosecond;
 
 // Whether events measure virtual time.
 bool is_timed();

@@ -14,7 +14,7 @@ namespace vgpu::work_queues {
 void add_work(Stream &stream, const OperationPtr &operation);
 // It blocks the queue until the event's marker is done.
 void add_wait(Stream &stream, const OperationPtr &operation, const OperationPtr &awaited);
-// It blocks nothing: with one queue, a kernel and its event still overlap the next kernel of another stream.
+// It blocks nothing: with one queue, a kernel and an event without timing still overlap the next kernel of another stream.
 void add_record(Stream &stream, const OperationPtr &operation);
 
 // For each queue, the first entry that only the queue keeps from starting.
