@@ -70,7 +70,10 @@ def warning_after(timeout: float) -> float:
 def waiting_for(job: Job, timeout: float) -> Iterator[None]:
     """A long wait in this block says why the process expects other ranks, which may not exist."""
     reason = f"This process has {job.origin}, so it expects {job.size} ranks."
-    reason += "" if job.is_spread else " On other machines, or in other containers, they need a network or servers."
+    if job.local_size is None:
+        reason += " Across machines, they need torch, MASTER_ADDR and MASTER_PORT, or for dist_async a server."
+    elif not job.is_spread:
+        reason += " They must all have one user and one network namespace."
     warning = threading.Timer(warning_after(timeout), logger().warning, ["%s", reason])
     # Without a thread to spare, only the warning is lost.
     with suppress(RuntimeError):
