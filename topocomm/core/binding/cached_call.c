@@ -2,8 +2,9 @@
  *
  * It never explains anything. Whatever is unusual, wrong or not cached goes to Python's `Group.call`, before any rank
  * has been told of it. The one exception is an all_to_all whose counts have been exchanged, which Python is then given. */
-#include "../src/gpu.h"
 #include "binding.h"
+
+#include "../src/gpu.h"
 
 enum { COLLECTIVE, OP, ROOT_RANK, ARRAYS, OUT, COUNTS, STREAM, ASYNC_OP, FORCED, ARGUMENT_COUNT = FORCED };
 typedef enum { DECLINED, MADE, RAISED } Attempt;

@@ -1,4 +1,6 @@
 /* The Python type `Dispatcher`. Its method `call` is in cached_call.c. */
+#include "binding.h"
+
 #include "../src/gpu.h"
 #include "../src/watchdog.h"
 #include "turns.h"

@@ -1,8 +1,9 @@
 /* Takes Python's threads into the core and out again: their turns, the GIL, errors, and the lives of their arrays. */
+#include "binding.h"
+
 #include <sys/syscall.h>
 
 #include "../src/timing.h"
-#include "binding.h"
 #include "turns.h"
 
 enum { KEPT_BYTES = 4 << 20, KEPT_CALLS = 16 };
