@@ -94,7 +94,7 @@ def test_under_a_launcher_rank_0_prints_for_all(device, machine):
 
 @pytest.mark.full
 def test_algorithms_stand_side_by_side_and_nccls_rows_are_only_nccls():
-    flags = ("-g", "2", "-b", "4K", "-e", "4K", "--algorithm", "tree,nccl,ps", "-o", "all", *QUICK)
+    flags = ("-g", "2", "-b", "4K", "-e", "4K", "--algorithm", "tree,nccl,ps", "--engine", "copy", "-o", "all", *QUICK)
     text = succeeded(command("bench", *flags, machine="dgx1-v100"))
     rows = [line.split() for line in text.splitlines() if not line.startswith("#")]
     assert [row[3] for row in rows if row[-1] == "nccl"] == ["sum", "avg", "prod"]
