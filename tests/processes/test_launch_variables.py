@@ -80,6 +80,7 @@ def test_the_launcher_that_started_the_process_counts(monkeypatch, layers, expec
         ([by_hand(1, 2), mpirun(0, 1)], "OMPI_COMM_WORLD_SIZE=1, but also RANK=1"),
         ([torchrun(0, 1) | srun(1, 2)], "WORLD_SIZE=1, but also SLURM_PROCID=1"),
         ([{"WORLD_SIZE": "2"}], "WORLD_SIZE=2"),
+        ([srun(0, 1), {"WORLD_SIZE": "2"}], "WORLD_SIZE=2"),
         ([{"RANK": "1"}], "RANK=1"),
         ([{"SLURM_PROCID": "1", "SLURM_NTASKS": "2"}], "SLURM_PROCID=1"),
         ([{"PMIX_RANK": "1"}], "PMIX_RANK=1"),

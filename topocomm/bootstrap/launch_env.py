@@ -126,6 +126,8 @@ def current(needs_key: bool = True) -> Job | None:
     inherited = list(environments()) if len(present) > 1 else []
     ages = {each: each.age(inherited) for each in present}
     job = _read(launcher := _innermost(ages))
+    if job.size == 1 and present[0] not in _WITH_STORE:
+        _refuse_halves([_BY_HAND])
     if _BY_HAND in ages and launcher is not _BY_HAND:
         # A wrapper that has copied the rank wants PyTorch's store. The variables of a pod are older than the launcher.
         job = job._replace(has_store=ages[_BY_HAND] <= ages[launcher] and _BY_HAND.place == launcher.place)
@@ -140,15 +142,7 @@ def current(needs_key: bool = True) -> Job | None:
 
 def alone() -> Job:
     """The job of a process that no launcher has started. It refuses one that has some of a rank's variables."""
-    for each in (_BY_HAND, _OPEN_MPI, _HYDRA):
-        if number(each.size, 1) > 1:
-            raise ArgumentError(f"This process has {_shown(each.size)}, but no {each.rank}. Set both, or neither.")
-    for name in (_BY_HAND.rank, _OPEN_MPI.rank, _HYDRA.rank, _SRUN.rank, *_OTHER_RANKS):
-        if (variable(name) or "").lstrip("0").isdecimal():
-            raise ArgumentError(
-                f"This process has {_shown(name)}, but nothing gives the size of its job. Set RANK, WORLD_SIZE and "
-                f"TOPOCOMM_JOB, or unset {name} to work alone."
-            )
+    _refuse_halves([_BY_HAND, _OPEN_MPI, _HYDRA], [_SRUN.rank, *_OTHER_RANKS])
     if tasks := [name for name in (_SRUN.size, "SLURM_NTASKS") if number(name, 1) > 1]:
         logger().warning("This process is the only rank despite %s, as it is no task of srun's.", _shown(*tasks))
     return Job("no launcher", 0, 1, 0, 1, secrets.token_hex(8), "no launcher")
@@ -212,6 +206,19 @@ def _innermost(ages: Mapping[_Launcher, int]) -> _Launcher:
             "Unset the two that do not describe its job."
         )
     return inner
+
+
+def _refuse_halves(absent: Sequence[_Launcher], other_ranks: Sequence[str] = ()) -> None:
+    """For a process that is about to work alone, though a rank or a size may say that it has peers."""
+    for each in absent:
+        if number(each.size, 1) > 1:
+            raise ArgumentError(f"This process has {_shown(each.size)}, but no {each.rank}. Set both, or neither.")
+    for name in (*(each.rank for each in absent), *other_ranks):
+        if (variable(name) or "").lstrip("0").isdecimal():
+            raise ArgumentError(
+                f"This process has {_shown(name)}, but nothing gives the size of its job. Set RANK, WORLD_SIZE and "
+                f"TOPOCOMM_JOB, or unset {name} to work alone."
+            )
 
 
 def _read(launcher: _Launcher) -> Job:
