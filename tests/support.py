@@ -128,6 +128,16 @@ def to_host(arrays):
     return [memory.fetch(array) for array in arrays]
 
 
+def streams_on(devices):
+    import cupy
+
+    streams = []
+    for device in devices:
+        with cupy.cuda.Device(device):
+            streams.append(cupy.cuda.Stream(non_blocking=True))
+    return streams
+
+
 def hold_stream():
     """Keeps CuPy's current stream busy until the first element of the returned array is set."""
     import cupy

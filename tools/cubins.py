@@ -5,25 +5,28 @@ import importlib.util
 import re
 import subprocess
 import tempfile
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from topocomm.runtime.arithmetic import Arithmetic
 from topocomm.runtime.cuda import kernels
+from topocomm.runtime.cuda.short_kernel import ShortProgram
 
 # CUDA 13 has dropped the first two.
 ARCHITECTURES = (60, 70, 80, 86, 89, 90, 100, 120)
 _OLDEST_IN_CUDA_13 = 75
 
 
-class Cubin(NamedTuple):
+@dataclass(frozen=True)
+class Cubin:
     image: bytes
     ptx: str
     registers: int
     # Spills, and arrays that did not fit in registers.
     local_bytes: int
 
+    @cached_property
     def disassembly(self) -> str:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             Path(file.name).write_bytes(self.image)
@@ -33,9 +36,15 @@ class Cubin(NamedTuple):
 
     def instructions(self, kernel: str) -> list[str]:
         """One kernel's SASS, with that of the functions that it calls. Labels are among them, and end in a colon."""
-        section = self.disassembly().partition(f"\n.text.{kernel}:")[2].partition(".section")[0]
+        section = self.disassembly.partition(f"\n.text.{kernel}:")[2].partition(".section")[0]
         found = re.findall(r"^(\.L\w+:)|/\*[0-9a-f]{4,}\*/\s+\{?\s*([^;]+?)\s*[;}]", section, re.MULTILINE)
         return [label or " ".join(instruction.split()) for label, instruction in found]
+
+    def before_first_send(self, kernel: str) -> list[str]:
+        """The instructions of a low-latency kernel that stand before its first store of data to a peer."""
+        code = [each for each in self.instructions(kernel) if not each.endswith(":")]
+        loaded = next(index for index, each in enumerate(code) if "LDG.E.128" in each)
+        return code[: next(index for index in range(loaded, len(code)) if "STG.E.128.STRONG.SYS" in code[index])]
 
 
 def _find(pattern: str) -> Path:
@@ -51,7 +60,9 @@ def _nvrtc(folder: str) -> ctypes.CDLL:
     return ctypes.CDLL(str(_find(f"{folder}/lib/libnvrtc.so.*")))
 
 
-def compile_kernel(architecture: int, arithmetic: Arithmetic, itemsize: int) -> Cubin:
+def compile_kernel(
+    architecture: int, arithmetic: Arithmetic, itemsize: int, short: ShortProgram | None = None
+) -> Cubin:
     nvrtc, program = _nvrtc("cu13" if architecture >= _OLDEST_IN_CUDA_13 else "cuda_nvrtc"), ctypes.c_void_p()
 
     def fetch(what: str) -> bytes:
@@ -62,7 +73,7 @@ def compile_kernel(architecture: int, arithmetic: Arithmetic, itemsize: int) -> 
 
     # CuPy adds -ftz=true to every compilation.
     flags = [*kernels.options(arithmetic, itemsize), "-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), kernels.source().encode(), b"topocomm.cu", 0, None, None)
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), kernels.source(short).encode(), b"topocomm.cu", 0, None, None)
     try:
         status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*map(str.encode, flags)))
         log = fetch("ProgramLog").decode()

@@ -62,6 +62,8 @@ class Config:
     # The back end of PyTorch's whose place it takes, if any. Calls on GPUs then return without waiting for the other
     # hosts, sends on the host behave as gloo's, and nothing that an earlier group has tested is tested again.
     replaces: str | None = None
+    # Whether graphs get the nodes that order their replays with all other calls.
+    orders_replays: bool = True
 
     @classmethod
     def read(
@@ -128,6 +130,7 @@ class Config:
             protocol,
             max_blocks,
             wire,
+            orders_replays=variable("NCCL_GRAPH_MIXING_SUPPORT") != "0",
         )
 
     def overrides(self, on_gpus: bool) -> tuple[str, ...]:
@@ -194,6 +197,16 @@ def _seconds(name: str, default: float, may_be_zero: bool = False) -> float:
     if not (0 < seconds < math.inf or (may_be_zero and seconds == 0)):
         raise ArgumentError(f"{name} is {value!r}. Set it to a positive number of seconds{', or 0' * may_be_zero}.")
     return seconds
+
+
+def launches_block() -> bool:
+    """Whether CUDA makes each launch wait for its kernel."""
+    return variable("CUDA_LAUNCH_BLOCKING") == "1"
+
+
+def has_one_work_queue() -> bool:
+    """Whether all the streams of a GPU share a queue, in which work that cannot start holds up all behind it."""
+    return variable("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
 
 
 def nccl_variables() -> dict[str, str]:

@@ -2,9 +2,11 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import topocomm
+from tests.processes.harness import alone
 from tests.support import (
     assert_same_bits,
     run,
@@ -15,13 +17,17 @@ from tests.support import (
     watch_uncached_calls,
     whole_numbers,
 )
+from tools import vgpu
 from topocomm.collectives import Collective
+from topocomm.communicator import replays
+from topocomm.schedule.copy_order import DriverCalls
 from topocomm.tuning.candidates import Subject
 from topocomm.tuning.measure import Case
 
 pytestmark = pytest.mark.usefixtures("one_engine")
 ORDERING = {"cuEventRecordWithFlags", "cuStreamWaitEvent", "cuEventQuery", "cuThreadExchangeStreamCaptureMode"}
 ORDERING |= {
+    "cuStreamGetId",
     "cudaEventRecord",
     "cudaStreamWaitEvent",
     "cuCtxGetCurrent",
@@ -77,7 +83,7 @@ def test_a_repeated_call_is_one_launch_on_each_gpu(virtual, gpus):
         virtual.reset_counters()
         for row in range(50):
             communicator.all_reduce([matrix[row] for matrix in matrices])
-        assert work_calls(virtual) == {"cuLaunchKernel": 200}
+        assert work_calls(virtual) == {"cuLaunchKernelEx": 200}
         assert_same_bits(to_host(matrices), [sum(values)] * 4)
 
 
@@ -87,7 +93,7 @@ def test_ranks_that_share_a_gpu_share_a_launch(virtual):
         communicator.all_reduce(arrays)
         virtual.reset_counters()
         communicator.all_reduce(arrays)
-        assert work_calls(virtual) == {"cuLaunchKernel": 2}
+        assert work_calls(virtual) == {"cuLaunchKernelEx": 2}
 
 
 def test_the_copy_engine_only_issues_work_whatever_the_arrays_and_sizes(virtual, gpus):
@@ -99,11 +105,51 @@ def test_the_copy_engine_only_issues_work_whatever_the_arrays_and_sizes(virtual,
         virtual.reset_counters()
         for row in range(20):
             communicator.all_reduce([matrix[row, : 1000 - row] for matrix in matrices])
-        assert (work_calls(virtual).keys(), uncached) == ({"cuLaunchKernel", "cuMemcpyAsync"}, [])
+        assert (work_calls(virtual).keys(), uncached) == ({"cuLaunchKernelEx", "cuMemcpyAsync"}, [])
         assert_same_bits([each[:, :980] for each in to_host(matrices)], [sum(values)[:, :980]] * 4)
 
 
+def driver_calls_of_a_bucket(ranks):
+    """Those that were counted on each GPU, and the model's count."""
+    arrays = to_gpus([np.zeros(25 << 18, np.float32)] * ranks, range(ranks))
+    with topocomm.Communicator(range(ranks), engine="copy") as comm:
+        for _ in range(3):
+            comm.synchronize()
+            vgpu.reset_counters()
+            comm.all_reduce(arrays)
+        counted = sum(count for name, count in vgpu.calls().items() if "Ctx" not in name) / ranks
+        selector, subject = tuner_of(comm).selector, Subject(Collective.ALL_REDUCE, 32 << 20)
+        schedule = selector.programs.schedule(selector.by_model(subject), subject, None)
+    return counted, DriverCalls(schedule.program).most(schedule.pieces)
+
+
+@pytest.mark.parametrize(
+    ("machine", "ranks"), [("pcie-no-p2p", 2), ("pcie-no-p2p", 4), ("pcie-10", 4), ("dgx1-v100", 4)]
+)
+def test_the_copy_engine_takes_at_most_100_calls_of_the_driver_for_25_mib_as_modelled(machine, ranks):
+    counted, modelled = alone(driver_calls_of_a_bucket, ranks, machine=machine, flags=["--no-execute"])
+    assert modelled - 6 <= counted <= modelled <= 100
+
+
+def test_the_first_copies_of_the_copy_engine_wait_for_no_arithmetic(virtual, cupy):
+    pair = topocomm.Topology.load("desktop-pair")
+    with topocomm.Communicator([0, 0], topology=pair, algorithm="direct", engine="copy") as comm:
+        arrays, stream = to_gpus(whole_numbers(2, 1 << 20), [0, 0]), cupy.cuda.Stream(non_blocking=True)
+        stream.begin_capture()
+        comm.all_reduce(arrays, stream=stream)
+        nodes = virtual.nodes_of(stream.end_capture())
+    kernels_before = []
+    for node in nodes:
+        earlier = (
+            kernels_before[each] | {each} if nodes[each].name else kernels_before[each] for each in node.dependencies
+        )
+        kernels_before.append(set().union(*earlier) if node.kind != "event record" else set())
+    # Only the first handshake comes before these: the first pieces of both ranks' inputs.
+    assert sum(node.kind == "copy" and len(each) == 1 for node, each in zip(nodes, kernels_before, strict=True)) >= 6
+
+
 def test_closing_frees_the_scratch(virtual, gpus):
+    replays.free_leftovers()
     before = [virtual.allocated_bytes(device) for device in gpus]
     with topocomm.Communicator(gpus):
         assert virtual.allocated_bytes(gpus[0]) > before[0]

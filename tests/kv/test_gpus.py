@@ -72,7 +72,7 @@ def bytes_of_a_push(virtual, count=1 << 15, keys=1, compression="none", optimize
         virtual.reset_counters()
         store.pushpull(list(range(keys)), given)
         store.barrier()
-        found = virtual.link_bytes(), virtual.calls()["cuLaunchKernel"]
+        found = virtual.link_bytes(), virtual.calls()["cuLaunchKernelEx"]
     assert_results(given[-1], [0 - sum(inputs) if optimizer else sum(inputs)] * 3)
     return found
 

@@ -1,6 +1,7 @@
 import pytest
 
 import topocomm
+from bench.nccl_model import LAUNCH_US_PER_GPU
 
 DGX = topocomm.Topology.load("dgx1-v100")
 
@@ -38,7 +39,11 @@ def test_it_finds_the_rings_or_chains_that_nvlink_allows(gpus, lanes, variant):
 )
 def test_small_messages_are_within_half_of_published_runs(preset, gpus, kib, published):
     machine = topocomm.Topology.load(preset).select(range(gpus))
-    assert 1 / 1.5 < topocomm.plan(machine, "nccl", nbytes=kib << 10).to_dict()["predicted_us"] / published < 1.5
+    # These runs drove all their GPUs from one process, which the model does not.
+    modelled = topocomm.plan(machine, "nccl", nbytes=kib << 10).to_dict()["predicted_us"] + LAUNCH_US_PER_GPU * (
+        gpus - 1
+    )
+    assert 1 / 1.5 < modelled / published < 1.5
 
 
 def test_it_crosses_a_cpu_by_peer_access_only_for_two_gpus_or_if_told_to(monkeypatch):

@@ -105,7 +105,7 @@ def repeated():
 @pytest.mark.usefixtures("one_engine")
 def test_a_repeated_call_is_one_launch_and_a_mismatch_launches_nothing():
     for calls, error, value in on_ranks(repeated, 2, machine="dgx1-v100"):
-        assert calls.pop("cuLaunchKernel") == 10
+        assert calls.pop("cuLaunchKernelEx") == 10
         assert calls.keys() <= ORDERING
         assert re.match(r"MismatchError: .*rank 1 passed the shape \[99\]", error)
         assert value == 2**11

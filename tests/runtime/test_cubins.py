@@ -4,10 +4,15 @@ from functools import cache
 
 import pytest
 
+import topocomm
 from tests.support import COMBINATIONS
 from tools import cubins
 from tools.cubins import ARCHITECTURES
 from topocomm.runtime.arithmetic import COPYING, Arithmetic, choose
+from topocomm.runtime.cuda.short_kernel import short_program
+from topocomm.schedule.compiler import compile_plan
+from topocomm.schedule.placement import Placement
+from topocomm.schedule.staging import Staging
 
 compile_kernel = cache(cubins.compile_kernel)
 VARIANTS = {
@@ -76,6 +81,45 @@ def test_the_low_latency_kernel_has_no_fence_and_loads_only_its_table_and_its_da
         code = cubin.instructions("run_low_latency")
         assert not [each for each in code if "MEMBAR" in each or "CCTL" in each]
         assert loads_before_first_packet(code) == 2
+
+
+def direct_all_reduce(preset, gpus, arithmetic):
+    plan = topocomm.plan(topocomm.Topology.load(preset).select(range(gpus)), "direct", nbytes=16 << 10)
+    return short_program(compile_plan(plan, Placement.of(plan), Staging.LOW_LATENCY), arithmetic, 1)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "preset", "gpus"),
+    [
+        pytest.param(
+            sm,
+            preset,
+            gpus,
+            marks=() if (sm, gpus) in ((80, 2), (90, 8), (120, 4)) and preset == "hgx-h100" else pytest.mark.full,
+        )
+        for sm in ARCHITECTURES[2:]
+        for preset in ("hgx-h100", "pcie-10")
+        for gpus in (2, 4, 8)
+    ],
+)
+def test_a_short_kernel_only_loads_its_data_before_it_stores_to_a_peer(architecture, preset, gpus):
+    arithmetic = Arithmetic("bf16", "sum")
+    cubin = compile_kernel(architecture, arithmetic, 2, direct_all_reduce(preset, gpus, arithmetic))
+    code, before = cubin.instructions("run_short"), cubin.before_first_send("run_short")
+    memory = [each for each in before if re.search(r"\b(LDG?|LDS|LDL|ST[GSL]?|BAR|MEMBAR|CALL)\b", each)]
+    # The data, the number of the launch, and whether the rank has failed, all in flight before the first is used.
+    assert [bool(re.match(r"LDG\.E", each)) for each in memory] == [True] * 3
+    loaded = {re.search(r"R\d+", each)[0] for each in memory}
+    between = before[before.index(memory[0]) : before.index(memory[-1])]
+    assert not [
+        each for each in between if each not in memory and loaded & {*re.findall(r"R\d+", each.partition(",")[2])}
+    ]
+    assert len(before) < 100
+    assert cubin.local_bytes == 0
+    assert sum("F2F" in each and "BF16" in each for each in code) == 4
+    polls = [index for index, each in enumerate(code) if re.match(r"@!?P\d LDG\.E\.128", each)][: 2 * gpus]
+    assert len(polls) == 2 * gpus
+    assert not [each for each in code[polls[0] : polls[-1]] if "BRA" in each]
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 120])

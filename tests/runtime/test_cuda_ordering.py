@@ -70,10 +70,7 @@ def test_the_deletion_of_any_wait_is_caught(virtual, engine):
 def test_a_root_that_could_run_two_calls_ahead_is_caught(virtual, monkeypatch):
     harness = Harness(virtual, FUSED, Collective.BROADCAST)
     assert harness.problems(harness.program, calls=6, pieces=1) == []
-    every_wait = scratch_layout.kernel_waits
-    monkeypatch.setattr(
-        scratch_layout, "kernel_waits", lambda *a: [each for each in every_wait(*a) if not each.calls_back]
-    )
+    monkeypatch.setattr(scratch_layout.ScratchLayout, "handshakes", lambda *_: [])
     assert harness.is_caught(harness.program, calls=6, pieces=1)
     harness.communicator.close()
 
@@ -121,11 +118,16 @@ def test_a_message_larger_than_the_scratch_goes_through_it_in_pieces(gpus, monke
 
 def with_kernel(monkeypatch, *changes):
     """Kernels are compiled from the source with each `(right, wrong)` replaced."""
-    source = kernels.source()
-    for right, wrong in changes:
-        assert source.count(right) == 1
-        source = source.replace(right, wrong)
-    monkeypatch.setattr(kernels, "source", lambda: source)
+    source = kernels.source
+
+    def changed(short=None):
+        text = source(short)
+        for right, wrong in changes:
+            assert text.count(right) == 1 or short
+            text = text.replace(right, wrong)
+        return text
+
+    monkeypatch.setattr(kernels, "source", changed)
     monkeypatch.setattr(kernels, "_loaded", cache(kernels.Kernels))
 
 
@@ -148,10 +150,10 @@ def goes_wrong(calls):
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [
-        ("(Flag)low == flag && (Flag)high == flag", "(Flag)low == flag"),
-        ("shakes_hands = table->has_handshake || launch.pieces > 1", "shakes_hands = false"),
-        ("|| !two.has(call)", ""),
-        ("operand(index).place + call % LOW_LATENCY_BUFFERS * work.table->half", "operand(index).place"),
+        ("(Flag)low == flag & (Flag)high == flag", "(Flag)low == flag"),
+        ("return await_handshakes<false>(", "return true || await_handshakes<false>("),
+        (" & two.has(flag)", ""),
+        ("offset(call % LOW_LATENCY_BUFFERS * buffer_bytes + ", "offset("),
     ],
 )
 def test_a_weakened_low_latency_kernel_is_caught(virtual, monkeypatch, right, wrong):
@@ -168,7 +170,7 @@ def test_flags_that_come_round_again_do_not_pass_for_new(virtual, monkeypatch, r
     monkeypatch.setenv("TOPOCOMM_PROTOCOL", "low-latency")
     monkeypatch.setattr(staging, "LOW_LATENCY_BUFFER_BYTES", 8 << 10)
     narrow = ("typedef u32 Flag;", "typedef u8 Flag;"), ("PERIOD = 16 *", "PERIOD = 2 *")
-    with_kernel(monkeypatch, *narrow, *[("refresh_flags(table, call);", ";")] * (not refreshes))
+    with_kernel(monkeypatch, *narrow, *[("refresh_flags(rank", "if (false) refresh_flags(rank")] * (not refreshes))
     assert (
         goes_wrong(([("all_reduce", 360)] * 4 + [("all_reduce", 1)] * 252) * 2 + [("all_reduce", 360)] * 4) != refreshes
     )

@@ -126,6 +126,23 @@ def test_one_peer_ranks_write_to_one_peer_in_each_step():
         assert max(len({slot.owner for slot in step.targets} - {step.worker}) for step in program.steps) == 1
 
 
+def test_a_kernel_that_reads_a_copy_which_may_still_be_running_is_caught():
+    program = drafted(topocomm.Topology.load("desktop-pair"), Staging.COPY, "direct")
+    verify(program)
+    fetched = {step.targets[0] for step in program.steps if step.is_dma and step.targets[0].owner == step.worker}
+    readers = [index for index, step in enumerate(program.steps) if not step.is_dma and fetched & {*step.sources}]
+    assert readers
+    for index in readers:
+        with pytest.raises(VerificationError, match="races with"):
+            verify(replaced(program, index, stage=program.steps[index].stage - 1))
+
+
+def test_the_copy_engine_writes_to_one_pcie_peer_at_a_time_and_to_nvlink_peers_at_once():
+    program = drafted(topocomm.Topology.load("bridged-pairs"), Staging.COPY, "direct", collective="all_gather")
+    streams = {step.targets[0].owner: step.stream for step in program.workers[0] if step.is_dma}
+    assert streams[1] != streams[2] == streams[3]
+
+
 def subsets(preset):
     gpus = topocomm.Topology.load(preset).gpus
     if len(gpus) <= 8:

@@ -63,7 +63,7 @@ def test_every_collective_even_and_uneven_and_repeated(through_nccl, collective)
         getattr(through_nccl, collective)(to_gpus(inputs, GPUS), out=out, **call_of(collective, root=1))
         assert_results(out, expected)
     assert nccl_calls()
-    assert not vgpu.calls()["cuLaunchKernel"]
+    assert not vgpu.calls()["cuLaunchKernelEx"]
 
 
 @pytest.mark.parametrize("collective", COLLECTIVES)

@@ -12,13 +12,18 @@ from topocomm import errors
 from topocomm.bootstrap.base import Bootstrap, warning_after
 from topocomm.core import _native
 from topocomm.core.structs import c
-from topocomm.errors import CollectiveTimeoutError, DeviceError, PeerLostError, TopocommError
+from topocomm.errors import CollectiveTimeoutError, DeviceError, MismatchError, PeerLostError, TopocommError
 from topocomm.text import format_size, plural
 
 HEADER_BYTES = -(-ctypes.sizeof(c.SharedHeader) // mmap.PAGESIZE) * mmap.PAGESIZE
 _UNDEFINED = "The outputs are undefined."
 _GPUS_STALLED = "A collective has not finished on the GPUs after {seconds:g} s"
 _HANG_CAUSES = "or a transfer between two GPUs hangs, which `topocomm doctor` would name."
+_SPOILED = "Its outputs are filled with NaN."
+_MISMATCHED = (
+    "On the GPUs, a rank found rank {rank} in a different call. Every rank needs to make the same calls, and to replay "
+    f"the graphs of the same captures, in the same order. {_SPOILED}"
+)
 _WORDS: dict[int, tuple[type[TopocommError], str]] = {
     c.ENDED: (PeerLostError, f"{{call}}: {{who}} ended. {_UNDEFINED}"),
     c.LEFT: (PeerLostError, f"{{call}}: {{who}} closed the communicator without making this call. {_UNDEFINED}"),
@@ -122,6 +127,15 @@ class SharedState:
         """Whether it no longer has any peer's device memory open."""
         return self._header.statuses[process] == c.CLOSED or not self.is_alive(process)
 
+    def has_stayed(self, process: int) -> bool:
+        """Whether it is closed, but keeps its peers' device memory open for the sake of a graph."""
+        return bool(self._header.statuses[process] == c.KEPT)
+
+    @property
+    def has_graphs(self) -> bool:
+        """Whether a graph in this process still holds one of its calls."""
+        return bool(self.native.live_graphs and ctypes.c_int.from_address(self.native.live_graphs).value)
+
     def declare(self, status: int) -> None:
         self._header.statuses[self.process] = status
 
@@ -150,9 +164,13 @@ class SharedState:
     def failure(self) -> TopocommError | None:
         if not (word := self._header.abort):
             return None
-        # A kernel whose deadline has passed writes only that word.
+        # A kernel writes only that word.
         if (reporter := _native.first_reporter(self._address)) < 0:
-            other = ctypes.c_int16(word).value
+            cause, other = word >> 16, ctypes.c_int16(word).value
+            if cause == c.KERNEL_MISMATCHED:
+                return MismatchError(_MISMATCHED.format(rank=other))
+            if cause == c.KERNEL_CLOSED:
+                return DeviceError(f"A graph was replayed after its communicator was closed. {_SPOILED}")
             awaited = f"rank {other}" if other >= 0 else f"the CPU that reduces in NUMA node {-1 - other}"
             return CollectiveTimeoutError(
                 f"{_GPUS_STALLED.format(seconds=self.native.timeout)}: a kernel waited for {awaited}. Either earlier "

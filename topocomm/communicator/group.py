@@ -18,7 +18,7 @@ import numpy as np
 
 from topocomm.bootstrap.shared_state import SharedState
 from topocomm.collectives import Collective
-from topocomm.communicator import description, usage
+from topocomm.communicator import description, replays, usage
 from topocomm.communicator.number_calls import NumberCall, has_numbers
 from topocomm.communicator.progress import Progress
 from topocomm.communicator.validation import Call, Validator
@@ -94,7 +94,7 @@ class Group:
         self._chosen: dict[CallKey, Prepared] = {}
         # Graphs and calls in flight refer to these, so they stay for the life of the group.
         self._prepared: dict[object, Prepared] = {}
-        self.has_graphs = False
+        self._has_captured = False
         self._barrier = self._followed(description.agreement({"collective": "barrier"}), "barrier", "the hosts")
         self._missed_tunings = Counter[CallKey]()
         self.progress = progress = Progress(
@@ -149,7 +149,9 @@ class Group:
             # Asynchronous calls on the host are never timed, but blocking ones of their size still may be.
             for is_async in (bool(async_op),) if may_tune else (False, True):
                 self.dispatcher.remember(key.numbers(), is_async, prepared)
-        self.has_graphs |= key.is_captured
+        if key.is_captured and not self._has_captured:
+            self._has_captured = True
+            replays.report_failures(self.members.state, lambda: self.dispatcher.is_open)
         if not collective.splits and not collective.concatenates:
             result = arrays if out is None else out
         else:

@@ -3,18 +3,20 @@
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from types import TracebackType
 from typing import Any, Literal, overload
 
 from topocomm import config
 from topocomm.bootstrap.base import SingleProcess
-from topocomm.communicator import machine, mistakes
+from topocomm.communicator import machine, mistakes, replays
 from topocomm.communicator.base import (
     device_name,
 )
 from topocomm.communicator.local_collectives import LocalCollectives
 from topocomm.communicator.validation import shape_and_type
 from topocomm.communicator.work import Work
+from topocomm.communicator.world import World
 from topocomm.config import Config
 from topocomm.devices import Device, parse_devices
 from topocomm.errors import TopocommError
@@ -96,14 +98,21 @@ class Communicator(LocalCollectives, advice=mistakes.OF_ONE_PROCESS):
         self.close()
 
     def __del__(self) -> None:
-        # A graph may outlive this object, and needs its scratch.
-        if hasattr(self, "_world") and not sys.is_finalizing() and not self._world.group.has_graphs:
-            self._world.set_timeout(min(self._world.config.timeout, _FINALISER_TIMEOUT_SECONDS))
-            with suppress(TopocommError):
-                self.close()
+        if hasattr(self, "_world") and not sys.is_finalizing() and not _close_if_unused(self._world):
+            replays.free_later(partial(_close_if_unused, self._world))
 
     def __repr__(self) -> str:
         return f"<Communicator of {', '.join(self.devices)}{'' if self._dispatcher.is_open else ' (closed)'}>"
+
+
+def _close_if_unused(world: World) -> bool:
+    """A graph may outlive a communicator that was dropped, and must go on working."""
+    if world.state.has_graphs and world.group.dispatcher.is_open:
+        return False
+    world.set_timeout(min(world.config.timeout, _FINALISER_TIMEOUT_SECONDS))
+    with suppress(TopocommError):
+        world.close(wait=True)
+    return True
 
 
 def with_config(devices: Sequence[Device], topology: Topology | Source | None, chosen: Config) -> Communicator:

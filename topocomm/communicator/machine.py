@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from topocomm import devices
 from topocomm.bootstrap.base import Bootstrap
 from topocomm.bootstrap.shared_state import HEADER_BYTES, SharedState
 from topocomm.bootstrap.unix import UnixBootstrap
-from topocomm.communicator import description, setup
+from topocomm.communicator import description, replays, setup
 from topocomm.communicator.group import Group, Members
 from topocomm.communicator.proxies import proxy_configs
 from topocomm.communicator.setup import Setup
@@ -24,9 +25,9 @@ from topocomm.communicator.world import ABANDONED, World
 from topocomm.config import Config, logger
 from topocomm.core.structs import array_of, c, point
 from topocomm.errors import DeviceError, TopocommError
-from topocomm.runtime.arithmetic import COPYING, DType
+from topocomm.runtime.arithmetic import DType
 from topocomm.runtime.buffers import Buffers
-from topocomm.runtime.cuda import api, kernels
+from topocomm.runtime.cuda import api
 from topocomm.runtime.cuda.buffers import GpuBuffers
 from topocomm.runtime.cuda.engines import GpuExecutor
 from topocomm.runtime.cuda.gpus import Gpus, most_channels
@@ -48,6 +49,8 @@ _PAIR_CHANNELS = 8
 _LOG_BYTES = ctypes.sizeof(c.CallLog)
 # Serves every size of message that a receiver does not know beforehand.
 _ANY_LENGTH_CLASS = 512 << 10
+# The pairs whose kernels are launched before the other end has made its call.
+_unmatched_pairs = weakref.WeakSet[Group]()
 
 
 def join(
@@ -82,6 +85,11 @@ def name_as_pair(native: Any, sender: int, receiver: int) -> None:
     native.queues_gpu_calls = not native.logs
     suffix = f" from rank {sender} to rank {receiver}"
     point(native, name=description.padded("recv" if native.first_local else "send"), name_suffix=suffix.encode())
+
+
+def _are_sends_over() -> bool:
+    """Otherwise, loading a kernel could wait for a receive whose sender is waiting for this rank."""
+    return all(not pair.dispatcher.is_open or pair.dispatcher.is_idle() for pair in list(_unmatched_pairs))
 
 
 class MachineWorld(World):
@@ -242,6 +250,8 @@ class GpuWorld(MachineWorld):
         return [heap.empty(shape, dtype) for heap in self._heaps]
 
     def _map(self, bootstrap: Bootstrap) -> None:
+        replays.free_leftovers()
+        self._gpus = list[Gpus]()
         self._ordinals = own = {rank: ordinal or 0 for rank, ordinal in self._local.items()}
         max_channels = self.config.max_blocks and self.config.max_blocks // max(Counter(own.values()).values())
         self._memory = memory = GpuMemory(self.state, own, self._size, self._placement.hosts, self.config.only_sends)
@@ -266,15 +276,17 @@ class GpuWorld(MachineWorld):
     def _native(self, ranks: Sequence[int], offset: int) -> Any:
         assert self._memory is not None
         native = super()._native(ranks, offset)
+        native.orders_replays = self.config.orders_replays
         if self._is_backend:
             first = 0 if offset == self._offset else self._size + 2 * (ranks[0] * self._size + ranks[1])
             native.logs, native.is_watched = self.state.address + self._logs_offset + first * _LOG_BYTES, True
-            pin = partial(self._memory.resources.pin, next(iter(self._ordinals.values())))
-            with api.guarded("setting up"):
-                words = [pin(native.logs + each * _LOG_BYTES, c.CallLog.words.size) for each in range(len(ranks))]
-            names = array_of(ctypes.c_int, (self._names[rank] for rank in ranks))
-            point(native, logs_on_gpus=array_of(ctypes.c_ulonglong, words), names=names)
         return native
+
+    def _new_pair(self, sender: int, receiver: int) -> Group:
+        pair = super()._new_pair(sender, receiver)
+        if self._is_backend:
+            _unmatched_pairs.add(pair)
+        return pair
 
     def _options(self) -> Options:
         protocol = None if self.config.protocol == "auto" else Staging(self.config.protocol)
@@ -294,23 +306,23 @@ class GpuWorld(MachineWorld):
         assert self._memory is not None
         memory, placement = self._memory, self._placement
         local = dict(enumerate(self._ordinals.values(), native.first_local))
-        gpus = Gpus(memory.resources, local, native)
-        if native.logs:
-            with api.guarded("setting up"):
-                gpus.native[0].confirm = kernels.load(gpus.ordinals[0], COPYING, 1).confirm
+        self._gpus.append(gpus := Gpus(memory.resources, local, native))
         if pair:
             with api.guarded("setting up"):
                 layout = memory.pair_layout(*pair, None if placement.is_direct(*pair) else placement.host(pair[1]))
             # Several of these may run at once, and must all be resident.
             channels = max(1, min(_PAIR_CHANNELS, self._channels // 2))
-            return {FUSED: GpuExecutor(gpus, layout, {}, channels, [self._names[each] for each in pair])}
+            return {FUSED: GpuExecutor(gpus, layout, {}, channels, [self._names[each] for each in pair], is_pair=True)}
         first_rank = {placement.host(rank): rank for rank in reversed(range(self._size))}
         layout, leaders = memory.layout(), {host: first_rank[host] for host in placement.hosts}
         proxies = proxy_configs(layout, leaders, local, placement)
         native.proxy_count, native.is_watched = len(proxies), self._has_peers
         point(native, proxies=array_of(c.ProxyConfig, proxies))
         return {
-            **dict.fromkeys((FUSED, COPY), GpuExecutor(gpus, layout, leaders, max(1, self._channels), self._names)),
+            **dict.fromkeys(
+                (FUSED, COPY),
+                GpuExecutor(gpus, layout, leaders, max(1, self._channels), self._names, may_load=_are_sends_over),
+            ),
             NCCL: NcclExecutor(
                 gpus, self._size, self.config.timeout, lambda: self.group, self.config.replaces == "nccl"
             ),
@@ -323,15 +335,24 @@ class GpuWorld(MachineWorld):
 
     def _release(self, has_stopped: bool) -> None:
         """If the GPUs hang, nothing is freed: that would wait for them for ever."""
-        is_freed = self._memory is None
+        if self._memory is None:
+            return super()._release(has_stopped)
         with suppress(TopocommError):
-            if has_stopped and self._memory and hasattr(self.state, "address"):
+            if has_stopped and hasattr(self.state, "address"):
                 with api.guarded("closing"):
-                    for executor in self.group.selector.executors.values() if hasattr(self, "group") else ():
-                        executor.close()
-                is_freed = self._memory.close(self.config.timeout)
-        if is_freed:
+                    for gpus in self._gpus if self.state.has_graphs else ():
+                        gpus.spoil_replays()
+                replays.free_leftovers()
+                if not self._free(self.config.timeout):
+                    replays.free_later(partial(self._free, 0))
+                return None
+        ABANDONED.append(self)
+        return super()._release(has_stopped)
+
+    def _free(self, seconds: float) -> bool:
+        """False if a graph or a peer may still use the memory after so long."""
+        assert self._memory is not None
+        if is_freed := self._memory.close(seconds):
             self._heaps = []
-        else:
-            ABANDONED.append(self)
-        super()._release(has_stopped)
+            self.state.close()
+        return is_freed

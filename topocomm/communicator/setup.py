@@ -9,9 +9,9 @@ from typing import Any
 
 from topocomm import devices
 from topocomm.bootstrap.base import Bootstrap
-from topocomm.config import Config, logger, p2p_level
+from topocomm.config import Config, has_one_work_queue, launches_block, logger, p2p_level
 from topocomm.devices import PeerInfo
-from topocomm.errors import ArgumentError, MismatchError
+from topocomm.errors import ArgumentError, DeviceError, MismatchError
 from topocomm.health import check, known_links
 from topocomm.runtime.cuda.gpus import most_channels
 from topocomm.runtime.executor import COPY, FUSED, HOST
@@ -51,6 +51,11 @@ def survey(
     bootstrap: Bootstrap, ordinals: Sequence[int | None], topology: Topology | Source | None, config: Config
 ) -> Setup:
     on_gpus = [each for each in ordinals if each is not None]
+    if len(set(on_gpus)) > 1 and launches_block():
+        raise DeviceError(
+            "With CUDA_LAUNCH_BLOCKING=1, one process cannot drive several GPUs: the first launch would wait for a "
+            "peer that has not been launched. Unset the variable, or use a process for each GPU."
+        )
     own = {
         "choices": {
             "device": "cuda" if on_gpus else "cpu",
@@ -60,6 +65,7 @@ def survey(
             **{name: (on_gpus and getattr(config, name)) or None for name in ("engine", "protocol", "max_blocks")},
         },
         "settings": [config.probes, config.tune_budget, config.overrides(bool(on_gpus)), p2p_level()],
+        "has_one_queue": has_one_work_queue(),
         "token": secrets.token_hex(8),
         "cpus": sorted(os.sched_getaffinity(0)),
         "memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
@@ -80,6 +86,10 @@ def survey(
         software = check.software() if bootstrap.rank == 0 else {}
         possible = [FUSED] * bool(most_channels(on_gpus)) + [COPY]
         given = [f"The topology {name} is in force."] if (name := placement.topology.name) != "this machine" else []
+        if FUSED in possible and config.engine == "auto" and any(each["has_one_queue"] for each in heard):
+            # Its chain of kernels would keep the job's other streams waiting.
+            possible.remove(COPY)
+            given.append("CUDA_DEVICE_MAX_CONNECTIONS=1 is in force, so the copy engine is not used.")
         paths = replace(Paths.on_gpus(config, obstacle_to_nccl(peers), possible), overrides=(*overrides, *given))
         if config.probes and len(peers) > 1:
             placement, paths = check.HealthCheck(bootstrap, placement, peers, software, bool(config.replaces)).run(

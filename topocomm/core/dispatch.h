@@ -15,12 +15,11 @@ enum { TEXT_BYTES = 832, NAME_BYTES = 96, SHOWN_AXES = 16, PAYLOAD_BYTES = 1024 
 enum { EVERY = 0, ROOT = 1, EACH = 2 };
 
 enum { AGREE_ONLY = 0, TILES = 1, ROUNDS = 2, KERNEL = 3, NCCL = 4, CALLBACK = 5, COPIES = 6 };
-/* A GPU's streams for copies: from the host, to the host, and then to its peers in turn. */
-enum { FROM_HOST = 0, TO_HOST = 1, TO_PEERS = 2, COPY_STREAMS = 8 };
 
 /* One GPU's part of a prepared call. */
 typedef struct {
     void *run, *write, *move, *hand_over; /* Kernels. */
+    void *run_short;          /* One that is compiled for the shapes of these tables' steps, or null. */
     const char *tables;       /* One for each rank on the GPU. The first launch copies them to `device_tables`. */
     char *device_tables;
     const int *arrays;   /* The arrays that the tables know, each as buffer * ranks + rank. */
@@ -58,14 +57,15 @@ typedef struct Prepared {
 /* How the ranks of one GPU are launched. */
 typedef struct {
     void *context, *side_stream, *nccl;
-    void *confirm; /* The kernel, if the group has a log. */
     KernelState *states;
     unsigned long long *spilled_words;
     Array *strided; /* Two for each of its ranks. */
     int ordinal, rank_count;
+    int launch_attributes; /* How many it takes of these two: the remote domain, and dependent launch. */
 } Gpu;
 
-enum { OPEN = 0, CLOSING = 1, CLOSED = 2 };
+/* KEPT: it is closed, but a graph still needs its buffers and its peers'. */
+enum { OPEN = 0, CLOSING = 1, CLOSED = 2, KEPT = 3 };
 enum { FROM_PYTHON = 0, ENDED = 1, LEFT = 2, ABSENT = 3, STALLED = 4, INTERRUPTED = 5, CUDA_FAILED = 6 };
 enum { NCCL_FAILED = 7, NCCL_STALLED = 8 };
 
@@ -108,6 +108,8 @@ typedef struct {
     unsigned char launch_bits[MAX_RANKS];
     int locks, process, process_count;
     double timeout, warning_seconds;
+    /* Counts the graphs that hold its calls. It is made at the first capture and never freed, as CUDA may lower it at exit. */
+    int *live_graphs;
 } State;
 
 typedef struct {
@@ -138,7 +140,10 @@ typedef struct {
 /* A notice is what a process tells the others about its call. Its scratch follows it. */
 enum { NOTICE_BYTES = 3072, TINY_OFFSET = 32 };
 
-/* One rank's part of a call log: see src/call_log.h. Kernels read the `words`, which are whole pages. */
+/* One rank's part of a call log: see src/call_log.h. A word has the number of its call at the top, then a hash of the
+ * call, and last a bit of the rank's own. */
+enum { LOGGED_CALLS = 1024, LOG_NUMBER_SHIFT = 40 };
+
 typedef struct {
     unsigned long long words[LOGGED_CALLS];
     unsigned long long meetings[LOGGED_CALLS]; /* Only the first rank's are used. */
@@ -157,15 +162,14 @@ typedef struct {
     char *notices;
     long long half;
     const int *processes; /* Of each rank. */
-    /* For calls on GPUs that do not wait for the other hosts, or else null. Each has an entry for each rank. */
+    /* For calls on GPUs that do not wait for the other hosts, or else null. There is one for each rank. */
     CallLog *logs;
-    const unsigned long long *logs_on_gpus;
-    const int *names;
     /* If not 0, the group is a pair whose receiver takes any message that fits, and all its calls have this class. */
     long long sole_size_class;
     int gpu_count, proxy_count;
     const ProxyConfig *proxies;
     int queues_gpu_calls; /* An asynchronous call returns before the ranks have agreed. */
+    int orders_replays;   /* Graphs get nodes that order their replays with all other calls: see src/captures.h. */
     int is_watched;       /* By a watchdog thread. */
     Gpu *gpus;
     const int *gpu_of; /* For each local rank. */

@@ -15,8 +15,10 @@ enum { INPUT = 0, OUTPUT = 1, SCRATCH = 2 };
 enum { MAX_AXES = 32 };
 /* Each is a block of threads. That many fill the links of today's GPUs, and leave most of the GPU to other work. */
 enum { MAX_CHANNELS = 32 };
-/* Low-latency calls use so many buffers in turn. Each starts with a line for every rank's handshake. */
-enum { LOW_LATENCY_BUFFERS = 4, FLAGGED_LINE_BYTES = 16, HANDSHAKE_BYTES = 1024 };
+/* As schedule/staging.py has them: a GPU's streams for copies, and the rounds that a copy may take. */
+enum { COPY_STREAMS = 8, COPY_LAG = 2 };
+/* Low-latency calls use so many buffers in turn. */
+enum { LOW_LATENCY_BUFFERS = 4, FLAGGED_LINE_BYTES = 16 };
 
 /* The formats of scratch. With INT8, every WIRE_BLOCK values share a bfloat16 scale, and WIRE_GROUP values follow the
  * grain that holds their scales. Finite values go from -WIRE_LARGEST to WIRE_LARGEST. The next code on either side is an
@@ -31,20 +33,22 @@ typedef struct {
     short fixed, per_piece;
 } Round;
 
-/* The header. The steps, operands, waits and posts follow it. */
+/* The header. The steps, operands, waits, posts and handshakes follow it. */
 typedef struct {
     long long half; /* Odd calls use the scratch this many bytes further on. With low latency, the size of a buffer. */
     int output;     /* The worker's own array, in which a GPU sets every bit if the call fails. */
     int ring;       /* The copies of the scratch. Round k writes to copy k % ring. */
     int first_round;
     Round end_round;
-    int step_count, operand_count, wait_count, post_count;
+    int step_count, operand_count, wait_count, post_count, handshake_count;
     int writes_to_one_peer; /* All the warps take the steps in the same order. */
-    int has_handshake;
+    int shakes_hands_first; /* Before its first round, rather than beside it. */
+    int is_sender;          /* Of a pair. It waits only until the receiver has started the call before. */
     int wire;
     int dma_count;              /* The last so many steps are a copy engine's, and `step_count` leaves them out. */
     unsigned long long request; /* Where this rank asks its NUMA node's threads to take part, or 0. */
     unsigned long long buffers[2]; /* The first low-latency buffer of the rank's GPU, and of its host or 0. */
+    unsigned long long late_handshake; /* Its place in host memory, or 0: see kernels/handshake.cuh. */
 } Table;
 
 typedef struct {
@@ -55,7 +59,8 @@ typedef struct {
                               * For a copy engine's step, the number of its stream. */
     int first_operand; /* Its sources, then its targets. */
     int source_count, target_count;
-    int divisor;
+    short divisor;
+    short is_read_later; /* Of a copy engine's step: another step reads its target. */
 } Step;
 
 typedef struct {
@@ -64,17 +69,17 @@ typedef struct {
     short written_stage;
     unsigned char buffer, array;
     /* For CPUs: the distance to its twin, a slot with which it trades places after each use. It is 1 for a slot that
-     * has no twin, but that its writer has just read. See runtime/host/cache_lines.py. For GPUs it is WRITER_OF. */
+     * has no twin, but that its writer has just read. See runtime/host/cache_lines.py. For GPUs it is WRITER_OF
+     * with low latency, and otherwise SLOTS_BEFORE. */
     int swap;
     float weight;
 } Operand;
 
-/* In rounds first <= k < end, wait until `other` has finished k + 1 - lag rounds of the call `calls_back` ago. */
+/* In rounds first <= k < end, wait until `other` has finished k + 1 - lag rounds. */
 typedef struct {
     unsigned long long flag;
     Round first, end;
-    short lag, calls_back;
-    int other;
+    int lag, other;
 } Wait;
 
 /* The flag gets the number of finished rounds whenever that is from `first` to `last`. */
@@ -82,6 +87,12 @@ typedef struct {
     unsigned long long flag;
     Round first, last;
 } Post;
+
+/* With one other rank. Each place has two words, for even and for odd launches. */
+typedef struct {
+    unsigned long long post, wait;
+    long long other;
+} Handshake;
 
 /* One segment of a call's message. */
 typedef struct {
@@ -107,26 +118,31 @@ enum { KERNEL_THREADS = 384 };
 /* What every GPU gives a block unasked, less the kernels' own variables. */
 enum { MOST_SHARED_BYTES = 49088 };
 enum { INLINE_WORDS = 256, WRITTEN_WORDS = 448 };
-/* In the abort word, with the awaited rank in its lower 16 bits. */
-enum { KERNEL_TIMED_OUT = 1073741824 };
+/* Why a kernel has set the abort word. These follow the 16 bits of the rank that it was waiting for. */
+enum { KERNEL_TIMED_OUT = 1, KERNEL_MISMATCHED = 2, KERNEL_CLOSED = 3 };
 
 /* The number of the call lives on the device, so that a launch can be replayed from a graph. */
 typedef struct {
     unsigned long long calls;
     unsigned finished_blocks, failed;
-    unsigned low_latency_calls[MAX_CHANNELS]; /* All alike. Each block has its own, so that none waits for another. */
+    unsigned long long low_latency_calls[MAX_CHANNELS]; /* All alike. Each block has its own, so that none waits for another. */
 } KernelState;
+
+/* What every kernel that waits for peers is given. */
+typedef struct {
+    KernelState *states; /* One for each rank on the GPU. Null for the copy engine's arithmetic. */
+    unsigned *abort;
+    unsigned long long timeout, signature;
+} Control;
 
 /* The words are a handle for each array, the elements of each rank's output, and then the segments.
  *
  * A handle is the address of an array whose elements are adjacent and in order, or STRIDED and the address of its
  * `Array`. It is 0 for an output that is not wanted. */
 typedef struct {
+    Control control;
     const char *tables;
-    KernelState *states;                     /* Null for the copy engine's steps. */
     const unsigned long long *spilled_words; /* The words in device memory, or null if they are below. */
-    unsigned *abort;
-    unsigned long long timeout;
     int table_bytes, pieces, array_count, word_count;
     int part;           /* The one round that the copy engine runs, or the one piece of a low-latency launch. */
     int channels;       /* For the copy engine's hand-overs, which one block makes for all. */
@@ -137,26 +153,39 @@ typedef struct {
     unsigned long long words[INLINE_WORDS];
 } RunArguments;
 
+/* The parameters of kernels/short.cu. For each rank, the words are a `ShortRank`, its steps, and its handshakes. Each step
+ * is followed by its sources, and by the places of its targets in scratch. */
+enum { SHORT_WORDS = 500 };
+
+typedef struct {
+    Control control;
+    unsigned long long words[SHORT_WORDS];
+} ShortArguments;
+
+typedef struct {
+    unsigned long long half, buffers[2], late_handshake; /* As in `Table`. */
+} ShortRank;
+
+typedef struct {
+    unsigned long long input, output; /* Of the step's chunk. */
+    unsigned bytes;
+    unsigned short first_row; /* That of the first warp. */
+    unsigned char own;        /* Which source is the input. */
+    unsigned char divisor;
+} ShortStep;
+
+typedef struct {
+    unsigned long long place;
+    float weight;
+    int writer;
+} ShortSource;
+
 /* The words travel as launch parameters, which CUDA copies at once: a host buffer would have to be waited for. */
 typedef struct {
     unsigned long long *target;
     unsigned long long count;
     unsigned long long words[WRITTEN_WORDS];
 } WriteArguments;
-
-/* A word of a call log has the number of its call at the top, then a hash of the call, and last a bit of the rank's own. */
-enum { LOGGED_CALLS = 1024, LOG_NUMBER_SHIFT = 40, MOST_CONFIRMING_RANKS = 64 };
-
-typedef struct {
-    unsigned long long word;                              /* This rank's. */
-    unsigned long long places[MOST_CONFIRMING_RANKS];     /* Of each rank's. */
-    short names[MOST_CONFIRMING_RANKS];
-    unsigned *abort;
-    unsigned long long timeout;
-    unsigned char *output;
-    long long output_bytes;
-    int ranks;
-} ConfirmArguments;
 
 typedef struct {
     unsigned long long source, target; /* Handles. */
@@ -186,8 +215,11 @@ typedef struct {
 #define OPERANDS_OF(table) ((const Operand *)(STEPS_OF(table) + (table)->step_count + (table)->dma_count))
 #define WAITS_OF(table) ((const Wait *)(OPERANDS_OF(table) + (table)->operand_count))
 #define POSTS_OF(table) ((const Post *)(WAITS_OF(table) + (table)->wait_count))
+#define HANDSHAKES_OF(table) ((const Handshake *)(POSTS_OF(table) + (table)->post_count))
 /* The rank to name if a low-latency source never arrives. */
 #define WRITER_OF(operand) ((operand).swap)
+/* Of scratch that the copy engine moves with its neighbours: how many pieces of this call lie between `place` and it. */
+#define SLOTS_BEFORE(operand) ((operand).swap)
 #define ROUND(round, pieces) ((round).fixed + (round).per_piece * (pieces))
 
 #define PROGRESS(call, rounds) (((unsigned long long)(call) << ROUND_BITS) + (rounds))
@@ -199,14 +231,6 @@ typedef struct {
 #else
 #define EVERYWHERE static inline
 #endif
-
-/* Negative if the word is of an earlier call than `own`, and 0 if it is of the same. The numbers may wrap. */
-EVERYWHERE long long calls_ahead(unsigned long long word, unsigned long long own) {
-    return (long long)(((word >> LOG_NUMBER_SHIFT) - (own >> LOG_NUMBER_SHIFT)) << LOG_NUMBER_SHIFT) >> LOG_NUMBER_SHIFT;
-}
-
-/* A rank overwrites a word only once it has itself seen all agree on that call. */
-EVERYWHERE int confirms(unsigned long long word, unsigned long long own) { return (word ^ own) <= 1 || calls_ahead(word, own) > 0; }
 
 /* The bytes from the start of a slice in scratch to the end of its first `items`. */
 EVERYWHERE long long wire_bytes(int wire, long long items, int itemsize) {

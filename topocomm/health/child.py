@@ -48,7 +48,8 @@ class Child:
     def __enter__(self) -> Self:
         # It must find the same packages, wherever this process got them from.
         path = os.pathsep.join(each or os.getcwd() for each in sys.path if isinstance(each, str))
-        variables = {"PYTHONPATH": path, "TOPOCOMM_TRACE": None, "TOPOCOMM_LOG": None, **self._variables}
+        unset = dict.fromkeys(("TOPOCOMM_TRACE", "TOPOCOMM_LOG", "CUDA_LAUNCH_BLOCKING"))
+        variables = {"PYTHONPATH": path, **unset, **self._variables}
         # Not by standard output, where libraries and start-up files print too.
         self._errors, (self._reports, channel) = _native.anonymous_file(), os.pipe()
         try:

@@ -16,7 +16,7 @@ from topocomm.prediction.costs import REDUCING_THREADS, GpuCosts
 from topocomm.prediction.nccl import NcclEstimate
 from topocomm.schedule.compiler import draft
 from topocomm.schedule.placement import Placement
-from topocomm.schedule.simulate import Simulation
+from topocomm.schedule.simulate import Simulation, simulation_of
 from topocomm.schedule.staging import LEAST_NARROW_BYTES, Staging
 from topocomm.text import check_choice, checked_root, whole_number
 from topocomm.topology.machine import Topology, graph_of
@@ -29,6 +29,8 @@ MOST_BLOCKS, _MOST_BLOCKS_ON_PCIE = 32, 8
 _HEADROOM = 2
 # A block is worth starting if it would be busy for this long.
 _LEAST_BLOCK_SECONDS = 1e-6
+# The copy engine makes so many before its first data moves.
+_FEWEST_DRIVER_CALLS = 4
 _BYTES_FOR_MORE_THREADS = 4 << 20
 # The size at which a plan for large messages is timed.
 LARGE_BYTES = 256 << 20
@@ -66,27 +68,36 @@ class Chooser:
     def fastest(
         self, plans: Sequence[Plan], nbytes: int, stagings: Sequence[Staging] = MODELLED_STAGINGS, wire: str = EXACT
     ) -> Plan:
-        """Of these plans, in these modes. If none can run in them, they are pushed."""
-        found = self.fastest_within(math.inf, plans, nbytes, stagings, wire)
+        """Of these plans, in these modes. If none is cheap to issue, any will do. If none can run, they are pushed."""
+        within = partial(self.fastest_within, math.inf, plans, nbytes, stagings, wire)
+        found = within() or within(at_any_cost=True)
         return found or self.fastest(plans, nbytes, [Staging.PUSH], wire)
 
     def fastest_within(
-        self, seconds: float, plans: Sequence[Plan], nbytes: int, stagings: Sequence[Staging], wire: str = EXACT
+        self,
+        seconds: float,
+        plans: Sequence[Plan],
+        nbytes: int,
+        stagings: Sequence[Staging],
+        wire: str = EXACT,
+        at_any_cost: bool = False,
     ) -> Plan | None:
         best, bound = None, partial(self._least_seconds, nbytes=nbytes, wire=wire)
         possible = (each for each in stagings if wire == EXACT or each is not Staging.LOW_LATENCY)
         for staging in sorted(possible, key=partial(bound, plans[0])):
             # Simulating a plan takes longer than seeing that it cannot win.
             for plan in (each for each in plans if bound(each, staging) < seconds):
-                if (timed := self._timed(plan, nbytes, staging, wire)) and rounded(timed.seconds or 0) < seconds:
+                if (timed := self._timed(plan, nbytes, staging, wire, at_any_cost)) and rounded(
+                    timed.seconds or 0
+                ) < seconds:
                     best, seconds = timed, rounded(timed.seconds or 0)
         return best
 
     def simulate(self, plan: Plan, staging: Staging, wire: str = EXACT) -> Simulation:
         placement = Placement.of(plan)
-        return Simulation(draft(plan, placement, staging, wire != EXACT), placement, self._costs(staging, wire))
+        return simulation_of(draft(plan, placement, staging, wire != EXACT), placement, self._costs(staging, wire))
 
-    def _timed(self, plan: Plan, nbytes: int, staging: Staging, wire: str) -> Plan | None:
+    def _timed(self, plan: Plan, nbytes: int, staging: Staging, wire: str, at_any_cost: bool) -> Plan | None:
         # By identity, as hashing a plan visits every edge. Keeping the plan keeps its id in use.
         if (key := (id(plan), staging, wire)) not in self._simulations:
             self._simulations[key] = plan, self.simulate(plan, staging, wire)
@@ -94,6 +105,8 @@ class Chooser:
         blocks = self._blocks(simulation, nbytes, self._costs(staging, wire))
         if staging is not Staging.LOW_LATENCY:
             seconds, pieces = simulation.fastest(nbytes, blocks)
+            if not at_any_cost and not simulation.is_cheap_to_issue(nbytes, pieces):
+                return None
         elif simulation.program.needs_cpu:
             return None
         else:
@@ -116,7 +129,11 @@ class Chooser:
 
     def _least_seconds(self, plan: Plan, staging: Staging, nbytes: int, wire: str) -> float:
         costs = self._costs(staging, wire)
-        return costs.launch_seconds + 4 * costs.issue_seconds + nbytes / plan.bandwidth / costs.payload
+        return (
+            costs.launch_seconds
+            + _FEWEST_DRIVER_CALLS * costs.driver_call_seconds
+            + nbytes / plan.bandwidth / costs.payload
+        )
 
 
 def wires_for(algorithm: str, wire: str) -> list[str]:

@@ -1,6 +1,6 @@
 """What real links, protocols and engines cost beyond nominal rates. docs/model.md gives each figure's source.
 
-topocomm and NCCL are charged from this one table.
+topocomm and NCCL are charged from this one table, each with a process for each GPU.
 """
 
 import math
@@ -45,13 +45,15 @@ FENCED = Protocol(8.4e-6, 3.4e-6, 5.7e-6, 5.7e-6, 1, 1)
 LOW_LATENCY = Protocol(6.6e-6, 1.2e-6, 1.5e-6, 2.0e-6, 1 / 2, 1 / 6)
 # A flag in each 128 bytes, which only NCCL has, and only on NVLink. From its tuning model.
 LL128 = Protocol(14.0e-6, 1.9e-6, 2.5e-6, 2.5e-6, 120 / 128, 1)
-# Each further GPU starts this much later. Fitted to the same sweeps.
-_LAUNCH_SECONDS_PER_GPU = 1.2e-6
+# Assumed. The published reports say only that such writes reach a fraction of the rate to one peer.
+_ALL_TO_ALL_EFFICIENCY = 0.5
 # NCCL's tuning model gives a block 20 GB/s of a ring, and 36.7 from Hopper on. A ring accesses each byte three times.
 _BLOCK_BYTES_PER_SECOND, _HOPPER_BLOCK_BYTES_PER_SECOND = 3 * 20e9, 3 * 36.7e9
-# A round of the copy engine: its launches, its copies' start, and the events between them. Fitted to a published
-# all-reduce by copy engines, which took 81 us for 10 KB.
-_COPY_ROUND_SECONDS = 10e-6
+# From published runs of p2pBandwidthLatencyTest: the host's time for a copy, the GPU's for a tiny one, and that of two
+# copies with an event between them.
+DRIVER_CALL_SECONDS, _COPY_GAP_SECONDS, _COPY_HOP_SECONDS = 2.5e-6, 2e-6, 12e-6
+# Issuing takes the job's own thread, so the copy engine gets only so many calls, even if more pieces would be faster.
+_DRIVER_CALLS_FOR_ANY_SIZE, _DRIVER_CALLS_PER_BYTE = 100, 3 / 2**20
 # Assumed: four threads that each read their sources about as fast as one does in bench/host_arrays.py.
 REDUCING_THREADS, THREAD_BYTES_PER_SECOND, _WAKE_SECONDS = 4, 12e9, 10e-6
 # The bytes on a link for each byte of float32.
@@ -83,7 +85,8 @@ class GpuCosts(Costs):
         major = generation(topology)
         block = _HOPPER_BLOCK_BYTES_PER_SECOND if major >= 9 else _BLOCK_BYTES_PER_SECOND
         return cls(
-            launch_seconds=protocol.launch_seconds + _LAUNCH_SECONDS_PER_GPU * (len(topology.gpus) - 1),
+            launch_seconds=protocol.launch_seconds,
+            all_to_all_efficiency=_ALL_TO_ALL_EFFICIENCY,
             payload=protocol.payload,
             block_bytes_per_second=block * protocol.block_speed,
             host_bytes_per_second=REDUCING_THREADS * THREAD_BYTES_PER_SECOND,
@@ -104,10 +107,16 @@ class GpuCosts(Costs):
             cls.of_protocol(topology, FENCED), payload=payload, scratch_bytes=payload * stagings.GPU_SCRATCH_BYTES
         )
         if staging is Staging.COPY:
-            return replace(costs, issue_seconds=_COPY_ROUND_SECONDS, scratch_bytes=2 * costs.scratch_bytes, is_dma=True)
+            costs = replace(costs, driver_call_seconds=DRIVER_CALL_SECONDS, copy_gap_seconds=_COPY_GAP_SECONDS)
+            return replace(costs, scratch_bytes=2 * costs.scratch_bytes, is_dma=True)
         return costs
 
+    def most_driver_calls(self, nbytes: float) -> float:
+        return max(_DRIVER_CALLS_FOR_ANY_SIZE, _DRIVER_CALLS_PER_BYTE * nbytes)
+
     def hop_seconds(self, route: Route) -> float:
+        if self.is_dma:
+            return _COPY_HOP_SECONDS
         if is_nvlink(route):
             return self.protocol.nvlink_hop_seconds
         return self.protocol.host_hop_seconds if _reaches_host(route) else self.protocol.pcie_hop_seconds
@@ -123,6 +132,7 @@ class GpuCosts(Costs):
             return self.nvlink_efficiency
         if link.medium is not Medium.PCIE:
             return 1
-        if self.is_dma:
-            return _COPY_EFFICIENCY[Medium.PCIE]
-        return _PCIE_TO_HOST_EFFICIENCY if _reaches_host(route) else _PCIE_EFFICIENCY
+        # Through host memory, published copies in both directions at once are no faster than kernels.
+        if _reaches_host(route):
+            return _PCIE_TO_HOST_EFFICIENCY
+        return _COPY_EFFICIENCY[Medium.PCIE] if self.is_dma else _PCIE_EFFICIENCY

@@ -127,9 +127,6 @@ class Executor(ABC):
     def prepare(self, key: CallKey, schedule: Schedule | None) -> Prepared:
         """There is no schedule for NCCL and the network, which bring their own."""
 
-    def close(self) -> None:  # noqa: B027
-        """Once its calls have ended."""
-
 
 class StartError(Exception):
     """An executor has not started, on any rank. Its text says why."""

@@ -31,7 +31,6 @@ class FlagWait(NamedTuple):
     first: Round
     end: Round
     lag: int
-    calls_back: int = 0
 
 
 def steps_of(program: Program, owner: int) -> list[Step]:
@@ -51,8 +50,9 @@ def flag_waits(program: Program) -> list[FlagWait]:
 
 
 def packed(header: Mapping[str, Any], *parts: Sequence[Any]) -> bytes:
-    """A table of these steps, operands, waits and posts."""
-    counts = dict(zip(("step_count", "operand_count", "wait_count", "post_count"), map(len, parts), strict=False))
+    """A table of these steps, operands, waits, posts and handshakes."""
+    names = ("step_count", "operand_count", "wait_count", "post_count", "handshake_count")
+    counts = dict(zip(names, map(len, parts), strict=False))
     counts["step_count"] -= header.get("dma_count", 0)
     return b"".join([bytes(c.Table(**header, **counts)), *(bytes(each) for part in parts for each in part)])
 
@@ -71,6 +71,7 @@ def steps_and_operands(
         sizes = (len(step.sources), len(step.targets), arithmetic.divisor(step, program.ranks))
         number, position = segment(program.chunks[step.chunk].segment), _position(program, step)
         records.append(c.Step(number, *ends[step.chunk], step.stage, position, len(operands), *sizes))
+        records[-1].is_read_later = step.is_dma and step.targets[0] in program.read_slots
         for slot, weight in zip(step.sources, arithmetic.weights(step), strict=True):
             operands.append(operand(slot))
             operands[-1].weight = weight
@@ -81,9 +82,7 @@ def steps_and_operands(
 def _position(program: Program, step: Step) -> int:
     """See `Step` in core/table.h."""
     if step.is_dma:
-        origin, peer = step.sources[0].owner, step.targets[0].owner
-        to_peer = c.TO_PEERS + (peer - origin) % program.ranks % (c.COPY_STREAMS - c.TO_PEERS)
-        return int(c.FROM_HOST if origin < 0 else c.TO_HOST if peer < 0 else to_peer)
+        return step.stream
     # In an all_to_all a rank has one row and one column of the segments, and both should be numbered in sequence.
     source, target = program.segments[program.chunks[step.chunk].segment]
     return step.chunk if source is None or target is None else (source + target) % program.ranks
@@ -104,6 +103,8 @@ class TableWriter(NamedTuple):
     # For CPUs: slots on top of others, and slots that trade places each time.
     overlays: Mapping[Slot, Slot] = MappingProxyType({})
     twins: Mapping[Slot, Slot] = MappingProxyType({})
+    # Orders the steps of a stage.
+    tie_break: Callable[[Step], Any] = lambda step: 0
 
     def write(
         self,
@@ -111,7 +112,8 @@ class TableWriter(NamedTuple):
         waits: Sequence[FlagWait] = (),
         flag: Callable[[int, int], int] = lambda poster, waiter: 0,
         name: Callable[[int], int] = lambda owner: owner,
-        request: int = 0,
+        handshakes: Sequence[Any] = (),
+        **fields: Any,
     ) -> bytes:
         """`flag(poster, waiter)` is an address, and `name` the number by which a wait knows the awaited owner."""
         own = [each for each in waits if each.waiter == owner]
@@ -124,33 +126,36 @@ class TableWriter(NamedTuple):
         return self.packed(
             owner,
             self.operand,
-            [c.Wait(flag(w.other, owner), w.first, w.end, w.lag, w.calls_back, name(w.other)) for w in own],
+            [c.Wait(flag(w.other, owner), w.first, w.end, w.lag, name(w.other)) for w in own],
             [c.Post(address, *rounds) for (address, _, _), rounds in wanted.items()],
-            request=request,
+            handshakes,
             first_round=first.fixed,
             end_round=max([end, *(each.end for each in own if each.end.per_piece)]),
+            **fields,
         )
 
-    def packed(
-        self, owner: int, operand: Callable[[Slot], Any], waits: Sequence[Any], posts: Sequence[Any], **fields: Any
-    ) -> bytes:
-        """The owner's steps, with these waits and posts, and these further fields of the header."""
+    def packed(self, owner: int, operand: Callable[[Slot], Any], *flags: Sequence[Any], **fields: Any) -> bytes:
+        """The owner's steps, with these waits, posts and handshakes, and these further fields of the header."""
         program, steps = self.program, steps_of(self.program, owner)
-        if writes_to_one_peer := program.staging is Staging.ONE_PEER:
+        if writes_to_one_peer := program.staging in (Staging.ONE_PEER, Staging.COPY):
             # Each rank starts with its next neighbour, so that no two write to the same peer either.
             steps = sorted(steps, key=lambda step: (step.targets[-1].owner - owner) % program.ranks)
         # The latest stage first: it reads what the others have just written.
-        steps = sorted(steps, key=lambda step: (step.is_dma, -step.stage))
+        steps = sorted(steps, key=lambda step: (step.is_dma, -step.stage, self.tie_break(step)))
         output = self.array(Slot(owner, Buffer.OUTPUT, 0))
         header = {"half": self.half, "output": output, "ring": program.ring, "writes_to_one_peer": writes_to_one_peer}
         header |= {"wire": self.arithmetic.wire_number, "dma_count": sum(step.is_dma for step in steps)}
         records = steps_and_operands(program, steps, self.tiling.ends, self.arithmetic, self.segment, operand)
-        return packed(header | fields, *records, waits, posts)
+        return packed(header | fields, *records, *flags)
 
     def operand(self, slot: Slot) -> Any:
         if slot.buffer is not Buffer.SCRATCH:
             return c.Operand(buffer=slot.buffer, array=self.array(slot))
         slot = self.overlays.get(slot, slot)
+        if slot in self.tiling.packed:
+            first, position = self.tiling.packed[slot]
+            place, stage = self.scratch(slot.owner) + self.tiling.offsets[first], self.program.writers[first].stage
+            return c.Operand(place, self.tiling.strides[slot.owner], stage, slot.buffer, swap=position)
         own, twins = (
             self.scratch(each.owner) + self.tiling.offsets[each] for each in (slot, self.twins.get(slot, slot))
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from topocomm.core.structs import c
 from topocomm.errors import ArgumentError
+from topocomm.schedule.copy_order import joined_copies
 from topocomm.schedule.program import Buffer, Program, Slot
 from topocomm.text import format_size
 
@@ -40,6 +41,9 @@ class Tiling:
     slot_bytes: list[int]
     offsets: dict[Slot, int]
     strides: dict[int, int]
+    # The slots of copies that are joined follow each other with no gap, whatever the length of the call's pieces.
+    # This has the first of each such row, and the slot's position in it.
+    packed: dict[Slot, tuple[Slot, int]]
 
 
 def tile(
@@ -56,11 +60,16 @@ def tile(
     """
     ends, limit = chunk_ends(program), max(1, -(-longest_bytes // (c.GRAIN_BYTES * pieces * channels)))
     limit = min(limit, _MOST_SLICE_GRAINS)
+    groups = (each for each in joined_copies(program) if len(each) > 1)
+    rows = [row for each in groups for row in zip(*((*step.sources, *step.targets) for step in each), strict=True)]
+    packed = {slot: (row[0], position) for row in rows for position, slot in enumerate(row)}
+    slots = [*packed, *(slot for slot in program.writers if slot.buffer is Buffer.SCRATCH and slot not in packed)]
     while True:
         slot_bytes = [slice_bytes(-(-limit * (end - begin) // _WHOLE)) * channels for begin, end in ends]
-        offsets, strides = _placed(program, slot_bytes)
-        if (needed := max(strides.values(), default=0) * program.ring) <= scratch_bytes:
-            return Tiling(ends, pieces, channels, limit, slot_bytes, offsets, strides)
+        offsets, strides = _placed(program, slots, slot_bytes)
+        held = (-(-each // program.staging.room(owner)) for owner, each in strides.items())
+        if (needed := max(held, default=0) * program.ring) <= scratch_bytes:
+            return Tiling(ends, pieces, channels, limit, slot_bytes, offsets, strides, packed)
         if limit > 1:
             limit = max(1, limit * scratch_bytes // needed)
         elif channels > 1:
@@ -71,14 +80,12 @@ def tile(
             )
 
 
-def _placed(program: Program, slot_bytes: Sequence[int]) -> tuple[dict[Slot, int], dict[int, int]]:
-    """What one copy engine moves lies together and in the same order at both ends, so that it can be one copy."""
+def _placed(
+    program: Program, slots: Sequence[Slot], slot_bytes: Sequence[int]
+) -> tuple[dict[Slot, int], dict[int, int]]:
     offsets: dict[Slot, int] = {}
     strides: dict[int, int] = {}
-    copies = (step for step in program.steps if step.is_dma)
-    for step in [*sorted(copies, key=lambda step: (step.sources[0].owner, step.targets[0].owner)), *program.steps]:
-        for slot in (*step.sources, *step.targets) if step.is_dma else step.targets:
-            if slot.buffer is Buffer.SCRATCH and slot not in offsets:
-                offsets[slot] = strides.get(slot.owner, 0)
-                strides[slot.owner] = offsets[slot] + slot_bytes[step.chunk]
+    for slot in slots:
+        offsets[slot] = strides.get(slot.owner, 0)
+        strides[slot.owner] = offsets[slot] + slot_bytes[program.writers[slot].chunk]
     return offsets, strides

@@ -1,6 +1,5 @@
 """From a plan to a verified program."""
 
-from topocomm.collectives import Collective
 from topocomm.planning.plan import Plan
 from topocomm.schedule import order
 from topocomm.schedule.lower import lower
@@ -16,7 +15,7 @@ def draft(plan: Plan, placement: Placement, staging: Staging, is_narrow: bool = 
     chunks, steps = lower(
         plan, placement, Staging.HOST_PULL if is_narrow and staging is Staging.SHARED else staging, is_narrow
     )
-    steps = order.staged(steps, staging.lag)
+    steps = order.staged(steps, staging)
     waits: tuple[Wait, ...] = ()
     ring = 1
     if staging is not Staging.LOW_LATENCY:
@@ -33,7 +32,7 @@ def draft(plan: Plan, placement: Placement, staging: Staging, is_narrow: bool = 
         tuple(steps),
         () if staging is Staging.SHARED else waits,
         ring,
-        has_handshake=staging is Staging.LOW_LATENCY and plan.collective is not Collective.ALL_REDUCE,
+        has_handshake=staging.on_gpus,
         is_narrow=is_narrow,
     )
 

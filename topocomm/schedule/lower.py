@@ -8,7 +8,7 @@ from topocomm.planning.plan import Plan
 from topocomm.planning.tree import Tree
 from topocomm.schedule.placement import Placement
 from topocomm.schedule.program import Buffer, Chunk, Slot, Step
-from topocomm.schedule.staging import Staging
+from topocomm.schedule.staging import COPY_STREAMS, Staging
 from topocomm.topology.layout import is_host
 
 
@@ -30,7 +30,7 @@ def lower(
             chunks.append(Chunk(segment, tree.share))
             steps += writer.steps()
     if staging is Staging.COPY:
-        steps = [each for step in steps for each in _with_copies(step, numbers, is_narrow)]
+        steps = [each for step in steps for each in _with_copies(step, placement, numbers, is_narrow)]
     elif staging is Staging.ONE_PEER:
         steps = [each for step in steps for each in _with_one_peer_each(step, numbers)]
     return chunks, steps
@@ -114,10 +114,10 @@ class _ChunkWriter:
         slot = value.sources[0]
         if len(value.sources) > 1 or not self._can_read(reader, slot, value.node):
             owner = self._scratch_owner(value.node, reader)
-            # A transfer that is staged has a mailbox of its own, as the plan's load on the links assumes. But latency
-            # is least if all the readers share one.
+            # A transfer that is staged has a mailbox of its own, as the plan's load on the links assumes. But the
+            # latency is least, and the copies are fewest, if all the readers share one.
             is_staged = owner not in (reader, value.node) and self._staging.on_gpus
-            key = (owner, reader if is_staged and self._staging is not Staging.LOW_LATENCY else None)
+            key = (owner, reader if is_staged and self._staging not in (Staging.LOW_LATENCY, Staging.COPY) else None)
             if key not in value.targets:
                 value.targets[key] = Slot(owner, Buffer.SCRATCH, next(self._numbers))
             slot = value.targets[key]
@@ -149,12 +149,23 @@ class _ChunkWriter:
         return self._chunk % len(self._placement.gpus) if is_host(node) and not self._staging.on_gpus else node
 
 
-def _with_copies(step: Step, numbers: Iterator[int], is_narrow: bool) -> list[Step]:
+def _stream_of(source: Slot, target: Slot, placement: Placement) -> int:
+    """One brings data in, and one sends it out over PCIe, so to one peer at a time. NVLink peers share the others."""
+    if is_host(source.owner):
+        return 0
+    if placement.is_over_pcie(source.owner, target.owner):
+        return 1
+    return 2 + (target.owner - source.owner) % len(placement.gpus) % (COPY_STREAMS - 2)
+
+
+def _with_copies(step: Step, placement: Placement, numbers: Iterator[int], is_narrow: bool) -> list[Step]:
     """The step, with a copy engine to fetch or send whatever lies outside its GPU. A CPU does its own."""
     rank = step.worker
 
     def copy(source: Slot, target: Slot) -> Step:
-        return Step(step.chunk, rank, (source,), (1,), (target,), is_dma=True)
+        return Step(
+            step.chunk, rank, (source,), (1,), (target,), is_dma=True, stream=_stream_of(source, target, placement)
+        )
 
     def new_slot() -> Slot:
         return Slot(rank, Buffer.SCRATCH, next(numbers))

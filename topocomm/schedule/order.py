@@ -3,16 +3,23 @@
 from collections.abc import Sequence
 
 from topocomm.schedule.program import Buffer, Step, Wait
+from topocomm.schedule.staging import COPY_LAG, Staging
 
 
-def staged(steps: Sequence[Step], lag: int) -> list[Step]:
-    """The steps in stages: results as early as they can be, and the rest as late, so that no piece waits in scratch.
+def _gap(writer: Step, reader: Step, staging: Staging) -> int:
+    """The least number of stages from a step to one that reads from it."""
+    if staging is not Staging.COPY:
+        return 1 if writer.worker == reader.worker else staging.lag
+    if writer.is_dma:
+        return COPY_LAG
+    return 0 if writer.worker == reader.worker and reader.is_dma else 1
 
-    A step comes at least `lag` stages after another worker's step that it reads from.
-    """
+
+def staged(steps: Sequence[Step], staging: Staging) -> list[Step]:
+    """The steps in stages: results as early as they can be, and the rest as late, so that no piece waits in scratch."""
     writer = {target: index for index, step in enumerate(steps) for target in step.targets}
     feeders = [
-        {index: 1 if steps[index].worker == step.worker else lag for index in map(writer.__getitem__, written)}
+        {index: _gap(steps[index], step, staging) for index in map(writer.__getitem__, written)}
         for step in steps
         for written in [filter(writer.__contains__, step.sources)]
     ]

@@ -39,6 +39,11 @@ class Placement:
         one, two = self.node(owner), self.node(other)
         return one == two or graph_of(self.topology).is_direct(one, two)
 
+    def is_over_pcie(self, owner: int, other: int) -> bool:
+        """Whether data between the two takes a GPU's one link to the host."""
+        one, two = self.node(owner), self.node(other)
+        return is_host(min(one, two)) or (one != two and not graph_of(self.topology).lanes(one, two))
+
     def host(self, rank: int) -> int:
         return graph_of(self.topology).nearest_host(self.gpus[rank])
 

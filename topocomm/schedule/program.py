@@ -1,10 +1,11 @@
 """`Program`: what an engine runs. It knows ranks and chunks, but no algorithm, size or type.
 
 A program is a pipeline. Each chunk of a message is cut into the same number of pieces, and in round k a step of stage s
-handles piece k - s of its chunk. The steps of one round never depend on each other, so they run at once.
+handles piece k - s of its chunk. The steps of one round run at once, except that its copies follow its arithmetic.
 """
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -53,6 +54,8 @@ class Step(NamedTuple):
     stage: int = 0
     # A copy engine does it, and not the worker's kernel. It has one source and one target.
     is_dma: bool = False
+    # For a copy: which of its GPU's streams it takes. The copies of one stream run one after another.
+    stream: int = 0
 
 
 class Wait(NamedTuple):
@@ -113,6 +116,11 @@ class Program:
     def writers(self) -> dict[Slot, Step]:
         """The one step that writes each slot."""
         return {target: step for step in self.steps for target in step.targets}
+
+    @cached_property
+    def read_slots(self) -> Counter[Slot]:
+        """How many steps read each slot."""
+        return Counter(slot for step in self.steps for slot in step.sources)
 
     @cached_property
     def linked_ranks(self) -> set[tuple[int, int]]:

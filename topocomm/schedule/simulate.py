@@ -11,16 +11,18 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from topocomm.schedule.copy_order import DriverCalls
 from topocomm.schedule.placement import Placement
 from topocomm.schedule.program import Buffer, Program, Step
 from topocomm.schedule.staging import Staging
 from topocomm.topology.graph import Route
+from topocomm.topology.labels import Distance
 from topocomm.topology.layout import Link, Medium, Origin, is_host, node_name
 from topocomm.topology.machine import graph_of
 
@@ -37,9 +39,12 @@ _Memory = Callable[[int], tuple[Link, Link]]
 class Costs:
     """What the simulator charges. By default links run at their nominal rates, and everything else is free."""
 
-    # For each call, and for each round of the copy engine, whose work is issued round by round.
     launch_seconds: float = 0
-    issue_seconds: float = 0
+    # For the copy engine: the host's time for a call of the driver, and a stream's idle time before each copy.
+    driver_call_seconds: float = 0
+    copy_gap_seconds: float = 0
+    # The part of a link's rate that is left when a kernel writes to several peers through a CPU's root complex.
+    all_to_all_efficiency: float = 1
     # The bytes of a message for each byte on a link: less than 1 with flags among them, and more with a narrow wire.
     payload: float = 1
     # Of the sources and targets of one block of a kernel.
@@ -59,6 +64,10 @@ class Costs:
     def efficiency(self, link: Link, route: Route) -> float:
         """The part of a link's nominal rate that a transfer on this route reaches."""
         return 1
+
+    def most_driver_calls(self, nbytes: float) -> float:
+        """What the copy engine should keep to, on each GPU."""
+        return math.inf
 
 
 class Round(NamedTuple):
@@ -113,7 +122,9 @@ class Simulation:
 
         parts = program.collective.parts(program.ranks)
         shares = [chunk.share / parts for chunk in program.chunks]
-        loads = self._link_loads(shares, route_of, graph_of(placement.topology).memory_links)
+        loads = self._link_loads(
+            shares, route_of, _all_to_all_writes(program, placement), graph_of(placement.topology).memory_links
+        )
         self._links, self._accesses = _Pipeline(loads, self._stages), _Pipeline(self._accessed(shares), self._stages)
         # A slice is read as soon as it has been handed over, so the stages that only wait for that do not count.
         ordinal = {stage: number for number, stage in enumerate(sorted({step.stage for step in program.steps}))}
@@ -122,7 +133,7 @@ class Simulation:
         self._start_seconds = costs.launch_seconds + self._waits_at_the_ends(placement, route_of)
         held = defaultdict[int, float](float)
         for slot, step in program.writers.items():
-            held[slot.owner] += shares[step.chunk] * (slot.buffer is Buffer.SCRATCH)
+            held[slot.owner] += shares[step.chunk] * (slot.buffer is Buffer.SCRATCH) / program.staging.room(slot.owner)
         self._scratch_per_byte = program.ring * max(held.values(), default=0)
         self._latencies = cache(self._latencies_of)
 
@@ -140,19 +151,24 @@ class Simulation:
         return max(1, math.ceil(nbytes * self._scratch_per_byte / self._costs.scratch_bytes))
 
     def seconds(self, nbytes: float, pieces: int, blocks: int = 1) -> float:
-        # Each block has a phase of its own, but the copy engine moves the slices of all the blocks together.
-        phases = 1 if self.program.staging is Staging.COPY else blocks
-        by_links = float(self._hops.sum()) + nbytes * self._slices.total(pieces * phases)
-        each, repeats = self._round_seconds(nbytes, pieces, blocks, phases), max(0, pieces - self._stages - 1)
+        # Each block has a phase of its own.
+        by_links = float(self._hops.sum()) + nbytes * self._slices.total(pieces * blocks)
+        each, repeats = self._round_seconds(nbytes, pieces, blocks, blocks), max(0, pieces - self._stages - 1)
         by_block = float(each.sum() + (repeats and repeats * each[self._stages]))
         return self._start_seconds + max(by_links, by_block)
+
+    def is_cheap_to_issue(self, nbytes: float, pieces: int) -> bool:
+        return True
 
     def fastest(self, nbytes: float, blocks: int = 1) -> tuple[float, int]:
         """The seconds, and the number of pieces that achieves them."""
         least = self.least_pieces(nbytes)
         best = self.seconds(nbytes, least, blocks), least
         for pieces in (each for each in _PIECES if each > least):
-            if (seconds := self.seconds(nbytes, pieces, blocks)) > 1.5 * best[0]:
+            if (
+                not self.is_cheap_to_issue(nbytes, pieces)
+                or (seconds := self.seconds(nbytes, pieces, blocks)) > 1.5 * best[0]
+            ):
                 break
             # A finer pipeline has costs of its own, so it must gain something.
             best = (seconds, pieces) if seconds < 0.9995 * best[0] else best
@@ -186,10 +202,10 @@ class Simulation:
         if staging is Staging.LOW_LATENCY:
             return of_first_piece, nothing
         # A round is handed over during the next one.
-        return nothing + self._costs.issue_seconds, np.roll(slowest, 1)
+        return nothing, np.roll(slowest, 1)
 
     def _link_loads(
-        self, shares: list[float], route_of: _Routes, memory_links: _Memory
+        self, shares: list[float], route_of: _Routes, crowded: set[tuple[int, int]], memory_links: _Memory
     ) -> dict[tuple[int, Link], float]:
         """By stage and link, the seconds for which a byte of message keeps it busy."""
         loads, moved = defaultdict[tuple[int, Link], float](float), defaultdict[tuple[int, int, int], float](float)
@@ -208,7 +224,9 @@ class Simulation:
                     loads[step.stage, link] += accessed / link.bytes_per_second
         for (stage, source, target), share in moved.items():
             for link in (route := route_of(source, target)):
-                loads[stage, link] += share / link.bytes_per_second / costs.efficiency(link, route) / costs.payload
+                is_crowded = link.medium is Medium.PCIE and (source, target) in crowded
+                efficiency = costs.efficiency(link, route) * (costs.all_to_all_efficiency if is_crowded else 1)
+                loads[stage, link] += share / link.bytes_per_second / efficiency / costs.payload
         return loads
 
     def _accessed(self, shares: list[float]) -> dict[tuple[int, int], float]:
@@ -246,8 +264,8 @@ class Simulation:
         program, hops = self.program, self._hops
         seconds = self._costs.wake_seconds * program.needs_cpu
         if program.staging is Staging.COPY:
-            # One round before the first waits for the peers to start, and one after the last posts that.
-            seconds += hops.max() + 2 * self._costs.issue_seconds
+            # A handshake comes before the rounds, and another after them.
+            return float(seconds + 2 * hops.max())
         if program.staging is Staging.PULL:
             seconds += hops.max()
         are_all_linked = not placement.hosts or len(program.linked_ranks) == program.ranks * (program.ranks - 1)
@@ -255,6 +273,47 @@ class Simulation:
             host = placement.host(0)
             seconds += max(0, self._costs.hop_seconds(route_of(0, host) + route_of(host, 0)) - hops.sum())
         return float(seconds)
+
+
+class CopySimulation(Simulation):
+    """The copy engine runs ahead of its rounds, so it takes as long as its links, its kernels or its host need."""
+
+    @cached_property
+    def driver_calls(self) -> DriverCalls:
+        return DriverCalls(self.program)
+
+    def seconds(self, nbytes: float, pieces: int, blocks: int = 1) -> float:
+        costs, calls = self._costs, self.driver_calls
+        by_links = (
+            nbytes * self._slices.total(pieces) + costs.copy_gap_seconds * calls.copies_on_busiest_stream * pieces
+        )
+        by_kernels = nbytes * self.accessed_per_byte / (blocks * costs.block_bytes_per_second)
+        # The links are idle while the shorter of the two takes its first piece.
+        on_gpus = float(self._hops.sum()) + max(by_links, by_kernels) + min(by_links, by_kernels) / pieces
+        return self._start_seconds + max(on_gpus, costs.driver_call_seconds * calls.most(pieces))
+
+    def is_cheap_to_issue(self, nbytes: float, pieces: int) -> bool:
+        return self.driver_calls.most(pieces) <= self._costs.most_driver_calls(nbytes)
+
+
+def simulation_of(program: Program, placement: Placement, costs: Costs) -> Simulation:
+    return (CopySimulation if program.staging is Staging.COPY else Simulation)(program, placement, costs)
+
+
+def _all_to_all_writes(program: Program, placement: Placement) -> set[tuple[int, int]]:
+    """The writers and targets, for each kernel that writes to several peers through a root complex."""
+    graph, targets = graph_of(placement.topology), defaultdict[int, set[int]](set)
+    for step in (each for each in program.steps if not each.is_dma and not is_host(each.worker)):
+        targets[step.worker].update(slot.owner for slot in step.targets if not is_host(slot.owner))
+
+    def is_far(one: int, other: int) -> bool:
+        return (
+            placement.is_over_pcie(one, other)
+            and graph.distance(placement.node(one), placement.node(other)) >= Distance.PHB
+        )
+
+    far = {writer: [each for each in peers if is_far(writer, each)] for writer, peers in targets.items()}
+    return {(writer, each) for writer, peers in far.items() if len(peers) > 1 for each in peers}
 
 
 def _transfers(step: Step) -> Iterator[tuple[int, int]]:

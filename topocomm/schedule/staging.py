@@ -4,6 +4,10 @@ from enum import StrEnum
 
 # For the pieces of one call on GPUs: on each of them, and in each NUMA node. Flags take half of a low-latency buffer.
 GPU_SCRATCH_BYTES, LOW_LATENCY_BUFFER_BYTES = 32 << 20, 4 << 20
+# Where a NUMA node passes data on, it holds that of several GPUs. So the copy engine has this many times as much there.
+HOST_SCRATCH_FACTOR = 2
+# As core/table.h has them: a GPU's streams for copies, and the rounds that a copy may take.
+COPY_STREAMS, COPY_LAG = 8, 2
 # As core/table.h has it: a shorter message is always exact.
 LEAST_NARROW_BYTES = 64 << 10
 
@@ -37,6 +41,10 @@ class Staging(StrEnum):
         A GPU hands one round over while it works on the next, so that its links do not wait for flags.
         """
         return 2 if self.on_gpus and self is not Staging.LOW_LATENCY else 1
+
+    def room(self, owner: int) -> int:
+        """An owner's scratch, as a multiple of a GPU's."""
+        return HOST_SCRATCH_FACTOR if self is Staging.COPY and owner < 0 else 1
 
 
 # The modes among which the fused engine chooses. Users know them as protocols.

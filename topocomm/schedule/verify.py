@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from topocomm.errors import TopocommError
 from topocomm.schedule.program import Buffer, Program, Slot, Step, Wait
-from topocomm.schedule.staging import Staging
+from topocomm.schedule.staging import COPY_LAG, Staging
 
 # What a slot holds: the ranks whose terms are in it, and the order in which they were combined, as nested tuples.
 _Value = tuple[tuple[int, ...], object]
@@ -30,8 +30,14 @@ def verify(program: Program) -> None:
     scratch = [slot for step in program.steps for slot in step.targets if slot.buffer is Buffer.SCRATCH]
     if len(set(scratch)) < len(scratch):
         raise VerificationError("Two steps write to the same scratch.")
-    if any(wait.lag < program.staging.lag for wait in program.waits):
+    # With the copy engine, a CPU hands each round over at once.
+    if any(
+        wait.lag < (1 if wait.other < 0 and program.staging is Staging.COPY else program.staging.lag)
+        for wait in program.waits
+    ):
         raise VerificationError("A worker waits for a round that is not handed over yet, so it could deadlock.")
+    if program.staging.on_gpus and not program.has_handshake:
+        raise VerificationError("A rank could end the call before another has started it, and overwrite unread data.")
     order = _Order(program)
     for chunk, steps in enumerate(by_chunk):
         for in_place in (False, True):
@@ -95,10 +101,6 @@ def _narrows(step: Step) -> bool:
 
 def _check_low_latency(program: Program, steps: list[Step]) -> None:
     """Checks one chunk's steps, which only two things order: the flags in scratch, and each worker's stages."""
-    # A buffer may be written again because no rank ends a call before all have started it. An output that holds every
-    # rank's term shows that, if every rank has one.
-    if not program.has_handshake and any(segment != (None, None) for segment in program.segments):
-        raise VerificationError("A rank could end the call before another has started it, and overwrite unread data.")
     writer = {slot: step for step in steps for slot in step.targets}
     for step in steps:
         rank = step.worker
@@ -107,6 +109,10 @@ def _check_low_latency(program: Program, steps: list[Step]) -> None:
         for slot in (*step.sources, *step.targets):
             if slot.buffer is not Buffer.SCRATCH and slot.owner != rank:
                 raise VerificationError(f"{step} races with the owner of {slot}, which has no flags.")
+        if sum(slot.buffer is not Buffer.SCRATCH for slot in step.sources) > 1:
+            raise VerificationError(
+                f"{step} reads several arrays, and a kernel holds one beside the sources that it polls."
+            )
         for slot in step.sources:
             in_place = writer.get(slot._replace(buffer=Buffer.OUTPUT)) if slot.buffer is Buffer.INPUT else None
             if slot in writer and writer[slot].stage >= step.stage:
@@ -126,7 +132,8 @@ class _Order:
         """Whether `later` starts each piece only after `earlier` has finished the one `pieces_on` before it."""
         gap = later.stage + pieces_on - earlier.stage
         if later.worker == earlier.worker:
-            return gap > 0
+            # A copy follows its round's arithmetic, and may run on for some rounds.
+            return gap >= (COPY_LAG if earlier.is_dma else 0 if later.is_dma else 1)
         return any(
             wait.lag <= gap and wait.first <= later.stage + pieces_on and wait.last >= later.stage
             for wait in self._waits[later.worker, earlier.worker]

@@ -68,9 +68,13 @@ __device__ inline f32 widen(f16 value) {
 
 template <class T> __device__ inline void narrow(T &to, T value) { to = value; }
 __device__ inline void narrow(f16 &to, f32 value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(value)); }
-__device__ inline void narrow(bf16 &to, f32 value) {  // The instruction for this needs sm_80.
+__device__ inline void narrow(bf16 &to, f32 value) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(value));
+#else
     u32 bits = __float_as_uint(value);
-    to.bits = value != value ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    to.bits = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
 }
 
 // Each way to combine: `term` makes a source ready, `next` takes it in, and `finish` readies the result for storing.

@@ -32,21 +32,33 @@ __device__ inline u64 nanoseconds() {
 // The abort word is across PCIe, so a spin looks at it, and at the clock, only now and then.
 constexpr u32 SPINS_BETWEEN_CHECKS = 256;
 
+// Fails the communicator. The first cause stands.
+__device__ inline void abort_call(const Control &control, u32 cause, int other) {
+    if (volatile u32 *abort = control.abort; !*abort) *abort = cause << 16 | (u16)other;
+}
+
 // The deadline of one wait. A spin that passes it ends all the others.
 struct Deadline {
     u32 spins = 0;
     u64 started = 0;
 
-    // For each turn of a spin that waits for rank `other`.
-    template <class Arguments> __device__ bool ends_wait(const Arguments &launch, int other) {
+    // For each turn of a spin. `other()` gives the rank that it waits for.
+    template <class Other> __device__ bool ends_wait(const Control &control, Other other) {
         if (++spins % SPINS_BETWEEN_CHECKS) return false;
-        volatile u32 *abort = launch.abort;
+        volatile u32 *abort = control.abort;
         if (*abort) return true;
         const u64 now = nanoseconds();
         if (!started) started = now;
         // Signed, as the clock may be set back.
-        if ((i64)(now - started) <= (i64)launch.timeout) return false;
-        *abort = KERNEL_TIMED_OUT | (u16)other;
+        if ((i64)(now - started) <= (i64)control.timeout) return false;
+        *abort = KERNEL_TIMED_OUT << 16 | (u16)other();
         return true;
     }
 };
+
+// After a failure a rank must send nothing more: that would let its peers go on with what it never sent. A rank also
+// counts as failed once it is closed, and then nothing has set the abort word yet.
+__device__ inline void stay_failed(const Control &control, KernelState *state) {
+    *(volatile u32 *)&state->failed = 1;
+    abort_call(control, KERNEL_CLOSED, 0);
+}

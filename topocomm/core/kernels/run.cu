@@ -4,7 +4,8 @@
 // ranks. Its last warp handles the flags. While the other warps work on round k, it posts round k - 1 and waits for what
 // round k + 1 needs, so neither a fence nor a flag's trip holds up the data.
 
-constexpr int WORKING_WARPS = WARPS - 1;
+// So many sources of a step are loaded together.
+constexpr int SOURCES = 4;
 // The rows that a warp has in flight: of the one source of a copy, and of each source otherwise. Totals that take
 // 16 registers for a packet leave room for only one.
 constexpr int COPIED_ROWS = 4, COMBINED_ROWS = SCALARS * (sizeof(Total) == 8 ? 2 : 1) < 16 ? 2 : 1;
@@ -35,7 +36,8 @@ struct Job {
         const Operand &place = operand(index);
         if (place.buffer != SCRATCH) return work.array(place, step, extent.start, extent.count);
         const u64 copy = (u32)(piece + place.written_stage) % (u32)work.table->ring;
-        return Slice::of_scratch(place.place + scratch_offset + copy * place.stride, extent.count);
+        const u32 before = SLOTS_BEFORE(place) * channels() * (u32)slice_bytes(WIRE, extent.full_count, ITEM_BYTES);
+        return Slice::of_scratch(place.place + scratch_offset + copy * place.stride + before, extent.count);
     }
 
     template <int ROWS> __device__ void store(int at, const Packet (&packets)[ROWS]) const {
@@ -144,21 +146,15 @@ __device__ inline void run_round(const Work &work, u64 call, int round, int piec
     }
 }
 
-// That a rank has started needs no fence: all that came before its kernel is complete.
 __device__ inline void post(const Post &post, int channel, u64 call, int rounds, int pieces) {
-    if (rounds < ROUND(post.first, pieces) || rounds > ROUND(post.last, pieces)) return;
-    if (rounds)
-        release(post.flag + 8 * channel, PROGRESS(call, rounds));
-    else
-        *(volatile u64 *)(post.flag + 8 * channel) = PROGRESS(call, 0);
+    if (rounds >= ROUND(post.first, pieces) && rounds <= ROUND(post.last, pieces)) release(post.flag + 8 * channel, PROGRESS(call, rounds));
 }
 
 // False if the call has failed.
 __device__ inline bool wait_for(const RunArguments &launch, const Wait wait, int channel, u64 call, int round) {
     if (round < ROUND(wait.first, launch.pieces) || round >= ROUND(wait.end, launch.pieces)) return true;
-    const u64 progress = PROGRESS(call - wait.calls_back, round + 1 - wait.lag);
-    for (Deadline deadline; !HAS_REACHED(acquire(wait.flag + 8 * channel), progress);)
-        if (deadline.ends_wait(launch, wait.other)) return false;
+    for (Deadline deadline; !HAS_REACHED(acquire(wait.flag + 8 * channel), PROGRESS(call, round + 1 - wait.lag));)
+        if (deadline.ends_wait(launch.control, [&] { return wait.other; })) return false;
     return true;
 }
 
@@ -168,12 +164,15 @@ __device__ inline void ask_cpu(const RunArguments &launch, const Table *table, u
 }
 
 // The last warp's part of a round. False if the call has failed.
-__device__ inline bool hand_over_round(const RunArguments &launch, const Table *table, u64 call, int round) {
-    const bool is_start = round < table->first_round;
-    if (is_start && channel() == 0 && lane() == 0) ask_cpu(launch, table, call);
+__device__ inline bool hand_over_round(const RunArguments &launch, const Table *table, u64 call, u64 handshake, int round) {
+    if (round < table->first_round && channel() == 0) {
+        post_handshakes(launch.control, HANDSHAKES_OF(table), table->handshake_count, handshake);
+        if (lane() == 0) ask_cpu(launch, table, call);
+    }
+    if (round == table->first_round - table->shakes_hands_first && !await_handshakes(launch.control, table, handshake)) return false;
 #pragma unroll 1
-    for (int i = lane(); i < table->post_count && round != table->first_round; i += 32)
-        post(POSTS_OF(table)[i], channel(), call, is_start ? 0 : round, launch.pieces);
+    for (int i = lane(); i < table->post_count && round > table->first_round; i += 32)
+        post(POSTS_OF(table)[i], channel(), call, round, launch.pieces);
     // A lane that waits must not hold up one that has yet to post.
     __syncwarp();
 #pragma unroll 1
@@ -189,7 +188,7 @@ __device__ inline void spoil(u64 output, i64 length) {
 }
 
 // The last block to finish counts the call, and spoils the output if any block has failed.
-__device__ inline void finish(u64 output, i64 output_length, KernelState *state, u64 call, bool failed) {
+__device__ inline void finish(const Control &control, u64 output, i64 output_length, KernelState *state, u64 call, bool failed) {
     constexpr u32 FAILURE = 1 << 16;
     bool spoils = false;
     if (threadIdx.x == 0) {
@@ -201,19 +200,20 @@ __device__ inline void finish(u64 output, i64 output_length, KernelState *state,
         if (finished % FAILURE == channels()) {
             *(volatile u32 *)&state->finished_blocks = 0;
             *(volatile u64 *)&state->calls = call;
-            if ((spoils = finished > FAILURE)) __threadfence(), *(volatile u32 *)&state->failed = 1;
+            if ((spoils = finished > FAILURE)) __threadfence(), stay_failed(control, state);
         }
     }
     if (__syncthreads_or(spoils)) spoil(output, output_length);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) run(const RunArguments launch) {
-    KernelState *state = launch.states ? launch.states + blockIdx.x : nullptr;
-    const CallNumber<u64> number(state, state ? &state->calls : nullptr);
+    follow_previous_kernel();
+    KernelState *state = launch.control.states ? launch.control.states + blockIdx.x : nullptr;
+    const Counts counts = state ? Counts::of(state) : Counts{};
     const Work work =
         launch.fits_in_shared ? Work::in_shared_memory(launch) : Work::at(launch, Work::table_of(launch), launch.spilled_words);
-    bool failed;
-    const u64 call = number.share(failed);
+    bool failed = __syncthreads_or(counts.has_failed);
+    const u64 call = counts.calls + 1;
     const int first = state ? work.table->first_round : launch.part, end = state ? ROUND(work.table->end_round, launch.pieces) : first + 1;
 
 #pragma unroll 1
@@ -221,9 +221,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) run(const RunArguments 
         if (warp() < WORKING_WARPS) {
             if (round >= first && round < end) run_round(work, call, round, launch.pieces);
         } else if (state) {
-            failed = !hand_over_round(launch, work.table, call, round);
+            failed = !hand_over_round(launch, work.table, call, counts.handshake(), round);
         }
         failed = __syncthreads_or(failed);
     }
-    if (state) finish(work.arrays[work.table->output], work.arrays[launch.array_count + blockIdx.x], state, call, failed);
+    if (state) finish(launch.control, work.arrays[work.table->output], work.arrays[launch.array_count + blockIdx.x], state, call, failed);
 }

@@ -3,12 +3,11 @@
 // Block (x, y) is channel y of the x-th rank on the GPU. Blocks start in that order, so ranks that share a GPU make
 // progress even if only one channel of each is resident. Compiled with ITEM_BYTES, SCALAR, COMBINE and WIRE defined.
 
-constexpr int THREADS = KERNEL_THREADS, WARPS = THREADS / 32;
+// The last warp handles the flags and the handshake.
+constexpr int THREADS = KERNEL_THREADS, WARPS = THREADS / 32, WORKING_WARPS = WARPS - 1;
 // A grain has 1 << SHIFT items.
 constexpr int SHIFT = ITEM_BYTES == 1 ? 7 : ITEM_BYTES == 2 ? 6 : ITEM_BYTES == 4 ? 5 : ITEM_BYTES == 8 ? 4 : 3;
 static_assert(ITEM_BYTES << SHIFT == GRAIN_BYTES);
-// So many sources of a step are loaded together.
-constexpr int SOURCES = 4;
 
 #define UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); index++)
 
@@ -57,25 +56,24 @@ struct Work {
     }
 };
 
-// The number of a call, and whether an earlier one has failed. After a failure a rank must send nothing more: that would
-// let its peers go on with what it never sent.
-template <class Number> struct CallNumber {
-    Number last = 0;
-    u32 has_failed = 0;
+// The numbers of a launch, and whether an earlier one has failed. They may be raised only after a barrier.
+struct Counts {
+    u64 calls, low_latency_calls;
+    u32 has_failed;
 
-    // One thread starts the loads. They are in flight together with the table's.
-    __device__ CallNumber(const KernelState *state, const Number *counter) {
-        if (state && threadIdx.x == THREADS - 1) last = *(const volatile Number *)counter, has_failed = *(const volatile u32 *)&state->failed;
-    }
+    __device__ static Counts of(const volatile KernelState *state) { return {state->calls, state->low_latency_calls[channel()], state->failed}; }
 
-    // A barrier.
-    __device__ Number share(bool &failed) const {
-        __shared__ Number shared_last;
-        if (threadIdx.x == THREADS - 1) shared_last = last;
-        failed = __syncthreads_or(has_failed);
-        return shared_last + 1;
-    }
+    __device__ u64 handshake() const { return calls + low_latency_calls + 1; }
 };
+
+// A kernel may be launched while the one before it in its stream still runs. It calls this before it touches memory.
+//
+// It never lets the next kernel start early. That would fill the GPU, where a peer may need room for another collective.
+__device__ inline void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
 
 // The items of one slice of a step's chunk. `start` counts from the start of the segment.
 struct Extent {
@@ -91,6 +89,18 @@ struct Extent {
 
 typedef decltype(COMBINE::term(widen(SCALAR()), 0)) Total;
 
+template <class Scalar, class Wide> __device__ inline void narrow(Packet &, Scalar (&to)[SCALARS], const Wide (&values)[SCALARS]) {
+    UNROLLED(i, SCALARS) narrow(to[i], values[i]);
+}
+
+#if __CUDA_ARCH__ >= 800
+__device__ inline void narrow(Packet &to, bf16 (&)[8], const f32 (&values)[8]) {
+    u32 pairs[4];
+    UNROLLED(i, 4) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+    to.whole = {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+#endif
+
 // The combination of one packet of each source, from left to right.
 struct Accumulator {
     Total totals[SCALARS] = {};
@@ -103,7 +113,9 @@ struct Accumulator {
     }
 
     __device__ void finish(Packet &result, int divisor) const {
-        UNROLLED(i, SCALARS) narrow(result.scalars[i], COMBINE::finish(totals[i], divisor));
+        decltype(COMBINE::finish(Total(), 1)) finished[SCALARS];
+        UNROLLED(i, SCALARS) finished[i] = COMBINE::finish(totals[i], divisor);
+        narrow(result, result.scalars, finished);
     }
 };
 

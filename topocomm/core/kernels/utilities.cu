@@ -10,19 +10,6 @@ extern "C" __global__ void move(const MoveArguments what) {
         *item_at(what.target, what.target_first + i) = *item_at(what.source, what.source_first + i);
 }
 
-#if ITEM_BYTES == 1
-// Follows a call that was launched before all the ranks had made it: see src/call_log.h. If their calls differ, it waits
-// for the host that finds that to fail the communicator.
-extern "C" __global__ void confirm(const ConfirmArguments what) {
-    bool failed = threadIdx.x == 0 && *(volatile u32 *)what.abort;
-    if (threadIdx.x < what.ranks)
-        for (Deadline deadline; !failed && !confirms(*(volatile u64 *)what.places[threadIdx.x], what.word);)
-            failed = deadline.ends_wait(what, what.names[threadIdx.x]);
-    if (__syncthreads_or(failed))
-        for (i64 i = threadIdx.x; i < what.output_bytes; i += blockDim.x) what.output[i] = 0xff;
-}
-#endif
-
 #if !WIRE
 // Combines rows that lie one after another, from first to last, with the arithmetic of a step.
 extern "C" __global__ void combine(const CombineArguments what) {

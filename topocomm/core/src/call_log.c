@@ -10,6 +10,14 @@ enum { YIELD_NANOSECONDS = 1000000, SLEEP_NANOSECONDS = 100000 };
 /* The longest that tuning holds up a rank that is ahead of the others. Its GPU works meanwhile. */
 enum { MEETING_NANOSECONDS = 1000000 };
 
+/* Negative if the word is of an earlier call than `own`, and 0 if it is of the same. The numbers may wrap. */
+static int64_t calls_ahead(uint64_t word, uint64_t own) {
+    return (int64_t)(((word >> LOG_NUMBER_SHIFT) - (own >> LOG_NUMBER_SHIFT)) << LOG_NUMBER_SHIFT) >> LOG_NUMBER_SHIFT;
+}
+
+/* A rank overwrites a word only once it has itself seen all agree on that call. */
+static bool confirms(uint64_t word, uint64_t own) { return (word ^ own) <= 1 || calls_ahead(word, own) > 0; }
+
 static uint64_t word_of(const Dispatcher *dispatcher, int rank, uint64_t number) {
     return __atomic_load_n(&dispatcher->config->logs[rank].words[number % LOGGED_CALLS], __ATOMIC_SEQ_CST);
 }
@@ -31,8 +39,6 @@ static bool compare_calls(Dispatcher *dispatcher) {
             if (!confirms(word_of(dispatcher, rank, number), own_word(dispatcher, number))) return false;
     return true;
 }
-
-bool are_calls_confirmed(Dispatcher *dispatcher) { return compare_calls(dispatcher) && dispatcher->confirmed == dispatcher->logged; }
 
 static __attribute__((cold, noinline)) Outcome report_difference(Dispatcher *dispatcher, const Call *call) {
     const GroupConfig *config = dispatcher->config;
@@ -95,19 +101,6 @@ Outcome log_call(Dispatcher *dispatcher, const Call *call, Caller *caller) {
     __atomic_store_n(&own->words[number % LOGGED_CALLS], number << LOG_NUMBER_SHIFT | hash | call->may_tune, __ATOMIC_SEQ_CST);
     dispatcher->logged = number;
     return await_confirmed(dispatcher, call, call->is_deferred ? 0 : number, caller);
-}
-
-ConfirmArguments confirmation_of(const Dispatcher *dispatcher, const Call *call) {
-    const GroupConfig *config = dispatcher->config;
-    const Array *output = &call->arrays[OUTPUT];
-    ConfirmArguments arguments = {.word = own_word(dispatcher, dispatcher->calls), .abort = config->state->abort_on_gpus,
-                                  .timeout = kernel_timeout(call), .output = (unsigned char *)output->address,
-                                  .output_bytes = output->count * call->prepared->itemsize, .ranks = config->size};
-    for (int rank = 0; rank < config->size; rank++) {
-        arguments.places[rank] = config->logs_on_gpus[rank] + 8 * (dispatcher->calls % LOGGED_CALLS);
-        arguments.names[rank] = config->names[rank];
-    }
-    return arguments;
 }
 
 /* The first rank to know an answer writes it. It says yes only if all are in the call, and none leaves without reading it. */

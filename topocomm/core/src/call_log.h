@@ -1,18 +1,15 @@
 /* The call log lets a rank launch a call on its GPU without waiting for the other hosts, as NCCL does.
  *
  * Each rank writes a hash of each call to its ring in shared memory, and then reads the others' rings. So the last rank
- * to make a call always sees whether all have made the same, and fails the communicator if not. A rank that is earlier
- * follows its launch with the kernel `confirm`. That holds the stream until the hashes agree, and otherwise spoils the
- * output. Calls that do wait for the others are logged too, and afterwards use the notices of peers.h. */
+ * to make a call always sees whether all have made the same, and fails the communicator if not. The kernel of a rank
+ * that was earlier then spoils its output, as its handshake fails. Calls that do wait for the others are logged too, and
+ * afterwards use the notices of peers.h. */
 #pragma once
 
 #include "dispatcher.h"
 
 /* Logs the current call, and compares those that all have logged. It waits for the others unless the call `is_deferred`. */
 Outcome log_call(Dispatcher *dispatcher, const Call *call, Caller *caller);
-/* Whether all the ranks are known to have made the same calls so far. It never waits. */
-bool are_calls_confirmed(Dispatcher *dispatcher);
-ConfirmArguments confirmation_of(const Dispatcher *dispatcher, const Call *call);
 /* After a deferred call that `may_tune`: whether all the ranks are in it together. All of them get the same answer. */
 bool meet_for_tuning(Dispatcher *dispatcher);
 /* Fails the communicator if a rank has left without making this rank's latest call. Any thread may ask. */

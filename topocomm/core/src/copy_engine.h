@@ -1,13 +1,17 @@
 /* The copy engine: issues a program round by round, as copies and short kernels. It may all be captured.
  *
- * A round's copies run on streams of their own, in both directions at once. Beside them the call's stream runs the
- * round's arithmetic, and then one block that posts the round before and waits for what the next round needs. The
- * copies then join that stream. So a GPU waits for its peers only in that block, which has a deadline, and nothing that
- * a peer waits for is ever queued behind it. */
+ * In each round, the call's stream runs one block that posts and waits, and then the round's arithmetic. The round's
+ * copies follow on streams of their own, and have until COPY_LAG rounds later. So the links always have a round in hand.
+ *
+ * Streams wait for each other only where the data demands it, as each wait takes calls of the driver. A copy of an input
+ * into fresh scratch waits for nothing, and only the end of the call waits for the last copy into an output.
+ *
+ * A GPU waits for its peers only in that one block, which has a deadline. Nothing that a peer then waits for can be queued
+ * behind it, however CUDA maps streams or a graph's branches to its work queues. schedule/copy_order.py models all this. */
 #pragma once
 
+#include "copy_streams.h"
 #include "dispatcher.h"
-#include "gpu_queue.h"
 
 /* One call on one GPU. */
 typedef struct {
@@ -16,11 +20,14 @@ typedef struct {
     const Prepared *prepared;
     const Pipeline *pipeline;
     int g;
-    void *stream;
+    void *stream, *marker;
     CopyStreams *copies;
-} CopyRound;
+    /* A bit for each copy stream: that the call has used, that has copies with no event after them, that has waited for
+     * the latest kernel, and that the call's stream must wait for, by round. */
+    unsigned used, unmarked, caught_up, awaited[COPY_LAG];
+} CopyCall;
 
-/* The program's rounds, with one before them and one after that only hand over. */
+/* The program's rounds, and those after them in which the last copies end. */
 int count_copy_rounds(const GroupConfig *config, const Prepared *prepared, const Pipeline *pipeline);
-/* Issues the `number`th of those `count`. It returns a CUDA error or 0. */
-int issue_copy_round(const CopyRound *round, GpuQueue *queue, RunArguments *arguments, int number, int count);
+/* Issues round `round` of those `count`. It returns a CUDA error or 0. */
+int issue_copy_round(CopyCall *call, RunArguments *arguments, int round, int count);

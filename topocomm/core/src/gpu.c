@@ -2,12 +2,12 @@
 
 #include <stdlib.h>
 
-#include "call_log.h"
 #include "copy_engine.h"
 #include "gpu_queue.h"
 #include "kernel_launch.h"
 #include "nccl_calls.h"
 #include "proxy.h"
+#include "short_launch.h"
 
 /* The thread's context as it was found, and as it is now. */
 typedef struct {
@@ -67,9 +67,23 @@ bool order_side_streams(Dispatcher *dispatcher, const Call *call) {
 
 /* The stream that one GPU's part of a call runs on. */
 typedef struct {
-    void *stream, *captured_end;
+    void *stream;
+    Capture *capture;
     CopyStreams *copies;
 } CallStream;
+
+/* Outside the graph, once and for all. Where no event orders the replays, the host waits for it. */
+static int upload_for_graph(const Gpu *gpu, GpuQueue *queue, Launch *launch, uint64_t ticket) {
+    if (launch->is_uploaded) return 0;
+    if (queue->serial) TRY(begin_eager(queue, gpu->side_stream));
+    TRY(upload_tables(gpu, launch, gpu->side_stream));
+    if (queue->serial) return end_eager(queue, gpu->side_stream, ticket);
+    int mode = CU_CAPTURE_RELAXED;
+    driver.exchange_capture_mode(&mode);
+    const int error = driver.synchronize(gpu->side_stream);
+    driver.exchange_capture_mode(&mode);
+    return error;
+}
 
 /* Makes the call's stream wait for its arrays, and for the call before. */
 static int begin_on_stream(Dispatcher *dispatcher, const Call *call, const Prepared *prepared, int g, CallStream *use) {
@@ -85,26 +99,17 @@ static int begin_on_stream(Dispatcher *dispatcher, const Call *call, const Prepa
     }
     if (!call->is_captured) return begin_eager(queue, use->stream);
 
-    /* Outside the graph: the tables are there once and for all, and the first replay follows the calls so far. */
-    Launch *launch = prepared->kind != NCCL && prepared->launches ? &prepared->launches[g] : NULL;
-    if (!queue->has_graphs || (launch && !launch->is_uploaded)) {
-        TRY(begin_eager(queue, gpu->side_stream));
-        if (launch) TRY(upload_tables(gpu, launch, gpu->side_stream));
-        queue->has_graphs = true;
-        TRY(end_eager(queue, gpu->side_stream, call->ticket));
-    }
-    return begin_captured(queue, use->stream, &use->captured_end, &use->copies);
+    if (config->orders_replays && !queue->serial) TRY(start_ordering_replays(queue, gpu->side_stream));
+    if (prepared->kind != NCCL && prepared->launches) TRY(upload_for_graph(gpu, queue, &prepared->launches[g], call->ticket));
+    TRY(begin_captured(&queue->captures, use->stream, queue->serial, config->state, &use->capture));
+    use->copies = &use->capture->copies;
+    return 0;
 }
 
 static int end_on_stream(Dispatcher *dispatcher, const Call *call, int g, const CallStream *use) {
     const GroupConfig *config = dispatcher->config;
     GpuQueue *queue = &dispatcher->gpus[g];
-    /* NCCL leaves its output undefined when it is aborted, which a later call's mismatch may yet cause. */
-    if (call->is_deferred && (call->prepared->kind == NCCL || !are_calls_confirmed(dispatcher))) {
-        ConfirmArguments arguments = confirmation_of(dispatcher, call);
-        TRY(launch_kernel(config->gpus[g].confirm, 1, KERNEL_THREADS, use->stream, &arguments));
-    }
-    TRY(call->is_captured ? end_captured(queue, use->stream, use->captured_end) : end_eager(queue, use->stream, call->ticket));
+    TRY(call->is_captured ? end_captured(use->capture, use->stream, queue->serial) : end_eager(queue, use->stream, call->ticket));
     for (int local = 0; (!call->is_async || call->is_captured) && local < config->local_count; local++)
         if (config->gpu_of[local] == g) TRY(order_streams(queue, use->stream, call->streams[local]));
     return 0;
@@ -118,23 +123,27 @@ static int launch_kernels(Dispatcher *dispatcher, const Call *call, const Prepar
     int error = start_proxies(dispatcher, call, prepared, &pipeline, &job) ? 0 : GAVE_UP;
     CallStream uses[gpu_count];
     RunArguments arguments[gpu_count];
+    CopyCall copies[gpu_count];
     /* Part by part: a launch blocks when its GPU's queue is full, and that queue waits for the other GPUs. */
     const int parts = prepared->kind == COPIES ? count_copy_rounds(dispatcher->config, prepared, &pipeline)
                       : prepared->low_latency_blocks ? pipeline.pieces : 1;
     for (int part = 0; part < parts; part++)
         FOR_EACH_GPU(dispatcher, context, error) {
-            if (part == 0) {
-                TRY(begin_on_stream(dispatcher, call, prepared, g, &uses[g]));
-                TRY(fill_arguments(dispatcher, call, prepared, &pipeline, g, uses[g].stream, &arguments[g]));
-                arguments[g].job = job;
-            }
-            arguments[g].part = part;
+            ShortArguments short_arguments;
+            const Gpu *gpu = &dispatcher->config->gpus[g];
+            const Launch *launch = &prepared->launches[g];
+            const bool is_short = parts == 1 && launch->run_short && fill_short_arguments(dispatcher, call, &pipeline, g, &short_arguments);
+            if (part == 0) TRY(begin_on_stream(dispatcher, call, prepared, g, &uses[g]));
+            if (part == 0 && !is_short) TRY(fill_arguments(dispatcher, call, prepared, &pipeline, g, uses[g].stream, &arguments[g]));
+            arguments[g].job = job, arguments[g].part = part;
+            const int blocks = prepared->low_latency_blocks ? prepared->low_latency_blocks : prepared->channels;
             if (prepared->kind == COPIES) {
-                const CopyRound round = {dispatcher->config, call, prepared, &pipeline, g, uses[g].stream, uses[g].copies};
-                TRY(issue_copy_round(&round, &dispatcher->gpus[g], &arguments[g], part, parts));
+                if (part == 0) copies[g] = (CopyCall){dispatcher->config, call, prepared, &pipeline, g, uses[g].stream, dispatcher->gpus[g].marker, uses[g].copies};
+                TRY(issue_copy_round(&copies[g], &arguments[g], part, parts));
+            } else if (is_short) {
+                TRY(launch_collective(gpu, launch->run_short, blocks, 0, uses[g].stream, &short_arguments));
             } else {
-                const int blocks = prepared->low_latency_blocks ? prepared->low_latency_blocks : prepared->channels;
-                TRY(launch_run(&prepared->launches[g], blocks, uses[g].stream, &arguments[g]));
+                TRY(launch_run(gpu, launch, blocks, uses[g].stream, &arguments[g]));
             }
             if (part == parts - 1) TRY(end_on_stream(dispatcher, call, g, &uses[g]));
         }

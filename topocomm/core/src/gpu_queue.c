@@ -3,30 +3,19 @@
 int open_gpu_queue(GpuQueue *queue) {
     pthread_mutex_init(&queue->lock, NULL);
     for (int i = 0; i < EVENTS; i++) TRY(driver.create_event(&queue->running[i].event, CU_EVENT_DISABLE_TIMING));
-    for (int i = 0; i < OPEN_CAPTURES; i++) TRY(driver.create_event(&queue->captures[i].event, CU_EVENT_DISABLE_TIMING));
-    TRY(driver.create_event(&queue->marker, CU_EVENT_DISABLE_TIMING));
-    return driver.create_event(&queue->serial, CU_EVENT_DISABLE_TIMING);
+    return driver.create_event(&queue->marker, CU_EVENT_DISABLE_TIMING);
 }
 
 static void destroy(void *event) {
     if (event) driver.destroy_event(event);
 }
 
-static void close_copy_streams(const CopyStreams *copies) {
-    for (int i = 0; i < COPY_STREAMS; i++) {
-        destroy(copies->ends[i]);
-        if (copies->streams[i]) driver.destroy_stream(copies->streams[i]);
-    }
-}
-
+/* `serial` stays, as the user's graphs refer to it. */
 void close_gpu_queue(GpuQueue *queue) {
     close_copy_streams(&queue->copies);
-    for (int i = 0; i < OPEN_CAPTURES; i++) close_copy_streams(&queue->captures[i].copies);
+    close_captures(&queue->captures);
     for (int i = 0; i < EVENTS; i++) destroy(queue->running[i].event);
-    for (int i = 0; i < OPEN_CAPTURES; i++) destroy(queue->captures[i].event);
     destroy(queue->marker);
-    /* The user's graphs refer to it, and may be instantiated or destroyed later. */
-    if (!queue->has_graphs) destroy(queue->serial);
 }
 
 int order_streams(GpuQueue *queue, void *earlier, void *later) {
@@ -36,38 +25,27 @@ int order_streams(GpuQueue *queue, void *earlier, void *later) {
 }
 
 int begin_eager(GpuQueue *queue, void *stream) {
-    if (queue->has_graphs) return driver.wait(stream, queue->serial, 0);
-    /* This handle means another stream in each thread. */
-    if (stream == queue->last_stream && stream != CU_STREAM_PER_THREAD) return 0;
-    return order_after_ticket(queue, UINT64_MAX, stream);
+    if (queue->serial) return driver.wait(stream, queue->serial, 0);
+    const unsigned long long before = queue->last_stream;
+    TRY(driver.stream_id(stream, &queue->last_stream));
+    return queue->last_stream == before ? 0 : order_after_ticket(queue, UINT64_MAX, stream);
 }
 
 int end_eager(GpuQueue *queue, void *stream, uint64_t ticket) {
-    queue->last_stream = stream;
     pthread_mutex_lock(&queue->lock);
     if (queue->count < EVENTS) queue->running[(queue->oldest + queue->count++) % EVENTS].first_ticket = ticket;
     const unsigned newest = (queue->oldest + queue->count - 1) % EVENTS;
     const int error = driver.record(queue->running[newest].event, stream, 0);
     pthread_mutex_unlock(&queue->lock);
-    return error || !queue->has_graphs ? error : driver.record(queue->serial, stream, 0);
+    return error || !queue->serial ? error : driver.record(queue->serial, stream, 0);
 }
 
-int begin_captured(GpuQueue *queue, void *stream, void **end_event, CopyStreams **copies) {
-    unsigned long long id = 0;
-    int status;
-    TRY(driver.capture_info(stream, &status, &id, NULL, NULL, NULL));
-    unsigned slot = 0;
-    while (slot < OPEN_CAPTURES && queue->captures[slot].id != id + 1) slot++;
-    const bool is_first = slot == OPEN_CAPTURES;
-    if (is_first) slot = queue->next_capture++ % OPEN_CAPTURES;
-    queue->captures[slot].id = id + 1;
-    *end_event = queue->captures[slot].event, *copies = &queue->captures[slot].copies;
-    return is_first ? driver.wait(stream, queue->serial, CU_EXTERNAL) : driver.wait(stream, *end_event, 0);
-}
-
-int end_captured(GpuQueue *queue, void *stream, void *end_event) {
-    TRY(driver.record(queue->serial, stream, CU_EXTERNAL));
-    return driver.record(end_event, stream, 0);
+int start_ordering_replays(GpuQueue *queue, void *stream) {
+    void *serial;
+    TRY(begin_eager(queue, stream));
+    TRY(driver.create_event(&serial, CU_EVENT_DISABLE_TIMING));
+    queue->serial = serial;
+    return driver.record(serial, stream, 0);
 }
 
 /* A query ends any capture in global mode, even another thread's, unless this thread is in relaxed mode. */
@@ -92,7 +70,7 @@ int first_running(GpuQueue *queue, uint64_t *ticket) {
 }
 
 int is_replaying(GpuQueue *queue, bool *answer) {
-    const int status = queue->has_graphs ? query(queue->serial) : 0;
+    const int status = queue->serial ? query(queue->serial) : 0;
     return (*answer = status == CU_NOT_READY) ? 0 : status;
 }
 

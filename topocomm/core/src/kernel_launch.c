@@ -2,13 +2,21 @@
 
 #include <string.h>
 
-#include "gpu_queue.h"
+#include "libraries.h"
 #include "peers.h"
 
 enum { MOVE_THREADS = 256, ITEMS_PER_MOVE_BLOCK = 4096, SEGMENT_WORDS = sizeof(Segment) / 8 };
 
 int launch_kernel(void *kernel, int blocks, int threads, void *stream, void *arguments) {
-    return driver.launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, &arguments, NULL);
+    return driver.launch(&(LaunchConfig){{blocks, 1, 1}, {threads, 1, 1}, 0, stream}, kernel, &arguments, NULL);
+}
+
+/* In the remote domain, the fences of the job's own kernels do not wait for this one's stores to peers. With dependent
+ * launch, it is ready to start when the kernel before it ends. */
+int launch_collective(const Gpu *gpu, void *kernel, int blocks, int shared_bytes, void *stream, void *arguments) {
+    static const LaunchAttribute attributes[] = {{CU_MEM_SYNC_DOMAIN, {CU_REMOTE_DOMAIN}}, {CU_DEPENDENT_LAUNCH, {1}}};
+    const LaunchConfig config = {{gpu->rank_count, blocks, 1}, {KERNEL_THREADS, 1, 1}, shared_bytes, stream, attributes, gpu->launch_attributes};
+    return driver.launch(&config, kernel, &arguments, NULL);
 }
 
 /* Puts whole words into device memory, in stream order. It may be captured. */
@@ -34,6 +42,12 @@ int upload_tables(const Gpu *gpu, Launch *launch, void *stream) {
     return write_words(launch, stream, launch->device_tables, launch->tables, (size_t)gpu->rank_count * launch->table_bytes);
 }
 
+/* The number of the call tells two captures apart that are otherwise alike. */
+Control control_of(const Dispatcher *dispatcher, const Call *call, int g) {
+    const GroupConfig *config = dispatcher->config;
+    return (Control){config->gpus[g].states, config->state->abort_on_gpus, kernel_timeout(call), hash_of(call) + dispatcher->calls};
+}
+
 int fill_arguments(Dispatcher *dispatcher, const Call *call, const Prepared *prepared, const Pipeline *pipeline, int g, void *stream,
                    RunArguments *arguments) {
     const GroupConfig *config = dispatcher->config;
@@ -43,8 +57,8 @@ int fill_arguments(Dispatcher *dispatcher, const Call *call, const Prepared *pre
     const int word_count = launch->array_count + gpu->rank_count + launch->segment_count * SEGMENT_WORDS;
     const bool fits_in_shared = 8 * word_count + launch->table_bytes <= MOST_SHARED_BYTES;
     const bool is_inline = fits_in_shared && word_count <= INLINE_WORDS;
-    arguments->tables = launch->device_tables, arguments->states = gpu->states, arguments->abort = config->state->abort_on_gpus;
-    arguments->spilled_words = is_inline ? NULL : gpu->spilled_words, arguments->timeout = kernel_timeout(call);
+    arguments->control = control_of(dispatcher, call, g);
+    arguments->tables = launch->device_tables, arguments->spilled_words = is_inline ? NULL : gpu->spilled_words;
     arguments->table_bytes = launch->table_bytes, arguments->word_count = word_count, arguments->fits_in_shared = fits_in_shared;
     arguments->pieces = pipeline->pieces, arguments->array_count = launch->array_count;
     arguments->channels = prepared->channels, arguments->ranks = gpu->rank_count;
@@ -69,9 +83,9 @@ int fill_arguments(Dispatcher *dispatcher, const Call *call, const Prepared *pre
     return is_inline ? 0 : write_words(launch, stream, gpu->spilled_words, spilled, sizeof spilled);
 }
 
-int launch_run(const Launch *launch, int blocks, void *stream, RunArguments *arguments) {
+int launch_run(const Gpu *gpu, const Launch *launch, int blocks, void *stream, RunArguments *arguments) {
     const int shared_bytes = arguments->fits_in_shared ? 8 * arguments->word_count + arguments->table_bytes : 0;
-    return driver.launch(launch->run, arguments->ranks, blocks, 1, KERNEL_THREADS, 1, 1, shared_bytes, stream, (void *[]){arguments}, NULL);
+    return launch_collective(gpu, launch->run, blocks, shared_bytes, stream, arguments);
 }
 
 int launch_move(const Launch *launch, void *stream, MoveArguments *arguments, int most_blocks) {

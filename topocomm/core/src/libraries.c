@@ -13,13 +13,15 @@ static bool load(const char *library, const char *const *names, void **functions
     return has_all;
 }
 
+/* Every driver since CUDA 12.0 has these versions. */
 bool load_driver(void) {
     static const char *const names[sizeof driver / sizeof(void *)] = {
-        "cuCtxGetCurrent", "cuCtxSetCurrent", "cuLaunchKernel", "cuEventCreate", "cuEventDestroy_v2",
+        "cuCtxGetCurrent", "cuCtxSetCurrent", "cuLaunchKernelEx", "cuEventCreate", "cuEventDestroy_v2",
         "cuEventRecordWithFlags", "cuEventQuery", "cuStreamWaitEvent",
-        /* Every driver since CUDA 11.3 has this version. */
         "cuStreamGetCaptureInfo_v2", "cuThreadExchangeStreamCaptureMode", "cuGetErrorName",
-        "cuStreamCreate", "cuStreamDestroy_v2", "cuMemcpyAsync"};
+        "cuStreamCreate", "cuStreamDestroy_v2", "cuMemcpyAsync", "cuStreamGetId", "cuStreamSynchronize",
+        "cuGraphAddEventWaitNode", "cuGraphAddEventRecordNode", "cuGraphAddDependencies", "cuGraphRemoveDependencies",
+        "cuStreamUpdateCaptureDependencies", "cuUserObjectCreate", "cuGraphRetainUserObject"};
     static bool is_loaded;
     return is_loaded || (is_loaded = load("libcuda.so.1", names, (void **)&driver, sizeof names / sizeof *names));
 }

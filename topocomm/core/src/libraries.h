@@ -5,26 +5,53 @@
 #include <stddef.h>
 
 /* From cuda.h. */
-enum { CU_NOT_READY = 600, CU_EVENT_DISABLE_TIMING = 2, CU_EXTERNAL = 1, CU_CAPTURE_RELAXED = 2, CU_STREAM_NON_BLOCKING = 1 };
+enum { CU_OUT_OF_MEMORY = 2, CU_NOT_READY = 600, CU_EVENT_DISABLE_TIMING = 2, CU_CAPTURE_RELAXED = 2, CU_STREAM_NON_BLOCKING = 1 };
+enum { CU_DEPENDENT_LAUNCH = 6, CU_MEM_SYNC_DOMAIN = 10, CU_REMOTE_DOMAIN = 1 };
+enum { CU_ADD_DEPENDENCIES = 0, CU_NO_DESTRUCTOR_SYNC = 1, CU_USER_OBJECT_MOVE = 1 };
 #define CU_STREAM_LEGACY ((void *)1)
-#define CU_STREAM_PER_THREAD ((void *)2)
+
+typedef struct {
+    int id;
+    _Alignas(8) int value[16];
+} LaunchAttribute;
+
+typedef struct {
+    unsigned grid[3], block[3], shared_bytes;
+    void *stream;
+    const LaunchAttribute *attributes;
+    unsigned attribute_count;
+} LaunchConfig;
+
+#define TRY(call)                         \
+    do {                                  \
+        const int error_ = (call);        \
+        if (error_) return error_;        \
+    } while (0)
 
 extern struct Driver {
     int (*get_context)(void **context);
     int (*set_context)(void *context);
-    int (*launch)(void *kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned shared_bytes,
-                  void *stream, void **parameters, void **extra);
+    int (*launch)(const LaunchConfig *config, void *kernel, void **parameters, void **extra);
     int (*create_event)(void **event, unsigned flags);
     int (*destroy_event)(void *event);
     int (*record)(void *event, void *stream, unsigned flags);
     int (*query)(void *event);
     int (*wait)(void *stream, void *event, unsigned flags);
-    int (*capture_info)(void *stream, int *status, unsigned long long *id, void *graph, void *nodes, void *count);
+    int (*capture_info)(void *stream, int *status, unsigned long long *id, void **graph, void *const **nodes, size_t *count);
     int (*exchange_capture_mode)(int *mode);
     int (*error_name)(int error, const char **name);
     int (*create_stream)(void **stream, unsigned flags);
     int (*destroy_stream)(void *stream);
     int (*copy)(const void *target, const void *source, size_t bytes, void *stream);
+    int (*stream_id)(void *stream, unsigned long long *id);
+    int (*synchronize)(void *stream);
+    int (*add_wait_node)(void **node, void *graph, void *const *dependencies, size_t count, void *event);
+    int (*add_record_node)(void **node, void *graph, void *const *dependencies, size_t count, void *event);
+    int (*add_edges)(void *graph, void *const *from, void *const *to, size_t count);
+    int (*remove_edges)(void *graph, void *const *from, void *const *to, size_t count);
+    int (*update_dependencies)(void *stream, void **nodes, size_t count, unsigned flags);
+    int (*create_user_object)(void **object, void *data, void (*destroy)(void *), unsigned references, unsigned flags);
+    int (*retain_user_object)(void *graph, void *object, unsigned references, unsigned flags);
 } driver;
 
 extern struct Nccl {

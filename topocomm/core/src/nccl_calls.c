@@ -1,6 +1,6 @@
 #include "nccl_calls.h"
 
-#include "gpu_queue.h"
+#include "libraries.h"
 #include "watchdog.h"
 
 static char *dense_address(const Array *array) { return array->axes ? array->staging : array->address; }

@@ -62,8 +62,7 @@ static bool run_channel(const Run *run, int round, int channel, const State *sta
     const Table *table = run->table;
     const uint64_t offset = channel * sizeof(uint64_t);
     for (const Wait *wait = WAITS_OF(table); wait < WAITS_OF(table) + table->wait_count; wait++)
-        if (is_due(wait, round, run->pipeline.pieces) &&
-            !await(wait->flag + offset, PROGRESS(run->call - wait->calls_back, round + 1 - wait->lag), state))
+        if (is_due(wait, round, run->pipeline.pieces) && !await(wait->flag + offset, PROGRESS(run->call, round + 1 - wait->lag), state))
             return false;
     run_round(run, round, channel);
     for (const Post *post = POSTS_OF(table); post < POSTS_OF(table) + table->post_count; post++)

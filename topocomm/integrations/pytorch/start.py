@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 
 from topocomm import config
@@ -35,7 +36,11 @@ def make_group(make: Callable[..., Any], given: Mapping[str, Any], asked: str, d
         return make(**given)
     # A subgroup of a job that has another back end asks its own ranks.
     is_known = bool(ranks) and dist.group.WORLD in _jobs
-    job = _jobs[dist.group.WORLD] if is_known else _job_of(given, dist.PrefixStore(str(given["group_name"]), store))
+    job = (
+        _jobs[dist.group.WORLD]
+        if is_known
+        else _job_of(given, dist.PrefixStore(str(given["group_name"]), store), devices)
+    )
     if job is None:
         made = make(**given)
         if not ranks:
@@ -70,7 +75,7 @@ def make_group(make: Callable[..., Any], given: Mapping[str, Any], asked: str, d
     return group, own_store
 
 
-def _job_of(given: Mapping[str, Any], store: Any) -> "Job | None":
+def _job_of(given: Mapping[str, Any], store: Any, devices: frozenset[str]) -> "Job | None":
     rank, problem = given["group_rank"], None
     try:
         from topocomm.integrations.pytorch import dispatch
@@ -80,6 +85,8 @@ def _job_of(given: Mapping[str, Any], store: Any) -> "Job | None":
         dispatch.install()
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
+    if "cuda" in devices and torch.cuda.is_available() and config.launches_block():
+        problem = "CUDA_LAUNCH_BLOCKING=1 is set, under which a receive would keep its rank from sending."
     seconds = min(_ARRIVAL_SECONDS, given["timeout"].total_seconds())
     own = {"machine": launch_env.machine(), "problem": problem, "version": VERSION}
     call = name_job(dist.PrefixStore("topocomm", store), rank, given["group_size"], own, seconds)

@@ -4,7 +4,7 @@ The fused engine runs a rank's whole program as one kernel. The copy engine is d
 """
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from topocomm.core.structs import array_of, c, point
 from topocomm.runtime.cuda import api, kernels, low_latency, scratch_layout
 from topocomm.runtime.cuda.gpus import Gpus
 from topocomm.runtime.cuda.scratch_layout import ScratchLayout
+from topocomm.runtime.cuda.short_kernel import short_program
 from topocomm.runtime.executor import CallKey, Executor, Prepared, Schedule
 from topocomm.runtime.host.tiles import loop_for
 from topocomm.runtime.table import TableWriter, steps_of
@@ -27,10 +28,19 @@ class GpuExecutor(Executor):
     zero_copy_bytes = 64 << 10
 
     def __init__(
-        self, gpus: Gpus, layout: ScratchLayout, leaders: Mapping[int, int], most_channels: int, names: Sequence[int]
+        self,
+        gpus: Gpus,
+        layout: ScratchLayout,
+        leaders: Mapping[int, int],
+        most_channels: int,
+        names: Sequence[int],
+        is_pair: bool = False,
+        may_load: Callable[[], bool] = lambda: True,
     ) -> None:
+        """`may_load` says whether a kernel that is not essential may be loaded now. A load may wait for the GPU."""
+        self._may_load = may_load
         self._gpus, self._layout, self._leaders = gpus, layout, leaders
-        self._most_channels, self._names = most_channels, names
+        self._most_channels, self._names, self._is_pair = most_channels, names, is_pair
 
     def start(self, key: CallKey) -> None:
         kernels.load_on_all(self._gpus.ordinals, key.arithmetic, key.dtype.itemsize)
@@ -62,8 +72,20 @@ class GpuExecutor(Executor):
 
         def table(numbered: TableWriter, rank: int) -> bytes:
             if is_low_latency:
-                return low_latency.table(numbered, rank, list(layout.host_scratch), self._names)
-            return numbered.write(rank, waits, partial(layout.flag, linked=linked), self._name, requests.get(rank, 0))
+                return low_latency.table(numbered, rank, layout, self._names)
+            # Two ranks may each send to the other first, so a sender does not wait for its receiver to start.
+            is_sender = self._is_pair and rank == 0
+            return numbered.write(
+                rank,
+                waits,
+                partial(layout.flag, linked=linked),
+                self._name,
+                layout.handshakes(rank, linked, self._names),
+                request=requests.get(rank, 0),
+                late_handshake=layout.handshake_on_host(rank),
+                shakes_hands_first=is_sender or scratch_layout.shakes_hands_first(program, rank),
+                is_sender=is_sender,
+            )
 
         def launch(device: int, ranks: Sequence[int]) -> Any:
             arrays, segments = _operands_of(program, ranks)
@@ -72,7 +94,9 @@ class GpuExecutor(Executor):
             )
             tables = [table(numbered, rank) for rank in ranks]
             table_bytes = max(map(len, tables))
-            made = kernels.load(device, key.arithmetic, key.dtype.itemsize).launch(is_low_latency)
+            made = (loaded := kernels.load(device, key.arithmetic, key.dtype.itemsize)).launch(is_low_latency)
+            if short := is_low_latency and short_program(program, key.arithmetic, len(ranks)):
+                made.run_short = loaded.short(short, self._may_load)
             made.table_bytes, made.array_count, made.segment_count = table_bytes, len(arrays), len(segments)
             made.device_tables = gpus.table_memory(device, len(ranks) * table_bytes)
             point(

@@ -22,6 +22,14 @@ def most_channels(devices: Sequence[int]) -> int:
     return min(int(c.MAX_CHANNELS), fitting // 2 or fitting)
 
 
+def _launch_attributes(device: int) -> int:
+    """As `Gpu` in core/dispatch.h has it. Both need Hopper, and dependent launch in graphs needs CUDA 12.3."""
+    cuda = api.cupy().cuda
+    if int(cuda.Device(device).compute_capability) < 90:
+        return 0
+    return 1 if cuda.runtime.driverGetVersion() < 12030 else 2
+
+
 class Gpus:
     """`devices` has each local rank's CUDA ordinal. Ranks that share a GPU share its launches."""
 
@@ -46,6 +54,13 @@ class Gpus:
         self._free_tables[device] = start + nbytes, end
         return start
 
+    def spoil_replays(self) -> None:
+        """Marks the ranks as failed, so that any later kernel spoils its outputs and waits for nobody."""
+        for gpu in self.native:
+            for rank in range(gpu.rank_count):
+                failed = gpu.states + rank * ctypes.sizeof(c.KernelState) + c.KernelState.failed.offset
+                self.resources.fill(gpu.ordinal, failed, 1, c.KernelState.failed.size)
+
     def _set_up(self, device: int, ranks: Sequence[int], size: int) -> object:
         state_bytes, strided_bytes = len(ranks) * ctypes.sizeof(c.KernelState), 2 * len(ranks) * ctypes.sizeof(c.Array)
         # Only ranks of one machine have tables.
@@ -60,4 +75,5 @@ class Gpus:
             spilled_words=states + state_bytes + strided_bytes,
             ordinal=device,
             rank_count=len(ranks),
+            launch_attributes=_launch_attributes(device),
         )

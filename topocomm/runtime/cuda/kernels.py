@@ -2,8 +2,8 @@
 
 import ctypes
 import threading
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -11,15 +11,20 @@ from topocomm.core.structs import c
 from topocomm.errors import DeviceError
 from topocomm.runtime.arithmetic import Arithmetic
 from topocomm.runtime.cuda import api
+from topocomm.runtime.cuda.short_kernel import ShortProgram
 
 _MOST_MOVING_BLOCKS, _ITEMS_PER_BLOCK = 1024, 4096
-_HEADERS = ("table.h", *(f"kernels/{name}.cuh" for name in ("arithmetic", "arrays", "flags", "steps", "narrow")))
-_SOURCES = (*_HEADERS, *(f"kernels/{name}.cu" for name in ("run", "hand_over", "low_latency", "utilities")))
+_HEADERS = ("arithmetic", "arrays", "flags", "handshake", "steps", "narrow", "lines")
 _NAMES = ("run", "hand_over", "write", "move", "combine")
 
 
-def source() -> str:
-    return "\n".join(files("topocomm.core").joinpath(name).read_text() for name in _SOURCES)
+def source(short: ShortProgram | None = None) -> str:
+    """That of a short program's kernel, or else that of all the others."""
+    kernels = ("short",) if short else ("run", "hand_over", "low_latency", "utilities")
+    names = ("table.h", *(f"kernels/{name}.cuh" for name in _HEADERS), *(f"kernels/{name}.cu" for name in kernels))
+    return (short.defines if short else "") + "\n".join(
+        files("topocomm.core").joinpath(name).read_text() for name in names
+    )
 
 
 def options(arithmetic: Arithmetic, itemsize: int) -> tuple[str, ...]:
@@ -28,24 +33,30 @@ def options(arithmetic: Arithmetic, itemsize: int) -> tuple[str, ...]:
     return ("--std=c++17", *(f"-D{name}={value}" for name, value in defines.items()))
 
 
+def _compiled(device: int, code: str, flags: tuple[str, ...], names: Iterable[str]) -> list[Any]:
+    """Loads these kernels. Each keeps its module alive."""
+    cupy = api.cupy()
+    cupy.cuda.runtime.setDevice(device)
+    module = cupy.RawModule(code=code, options=flags)
+    try:
+        return [module.get_function(name).kernel for name in names]
+    except (cupy.cuda.compiler.CompileException, cupy.cuda.nvrtc.NVRTCError) as error:
+        raise DeviceError(
+            f"The kernels do not compile for {api.device_name(device)}: {error}\n"
+            "A P100 or V100 needs the cuda12 extra, as CUDA 13 has dropped them."
+        ) from error
+
+
 class Kernels:
     """One arithmetic's kernels, loaded on one device. Launch them with that device current."""
 
     def __init__(self, device: int, arithmetic: Arithmetic, itemsize: int) -> None:
-        cupy = api.cupy()
-        cupy.cuda.runtime.setDevice(device)
+        self._compile = partial(_compiled, device, flags=options(arithmetic, itemsize))
+        self._short: dict[ShortProgram, Any] = {}
         # The driver call takes a bare stream handle, and skips RawKernel's inspection of each argument.
-        self._launch = cupy.cuda.driver.launchKernel
-        module = cupy.RawModule(code=source(), options=options(arithmetic, itemsize))
-        try:
-            names = (*_NAMES, "run" if arithmetic.wire_number else "run_low_latency")
-            self._functions = [module.get_function(name).kernel for name in names]
-        except (cupy.cuda.compiler.CompileException, cupy.cuda.nvrtc.NVRTCError) as error:
-            raise DeviceError(
-                f"The kernels do not compile for {api.device_name(device)}: {error}\n"
-                "A P100 or V100 needs the cuda12 extra, as CUDA 13 has dropped them."
-            ) from error
-        self._module = module
+        self._launch = api.cupy().cuda.driver.launchKernel
+        names = (*_NAMES, "run" if arithmetic.wire_number else "run_low_latency")
+        self._functions = self._compile(source(), names=names)
         self._run, self._hand_over, self._write, self._move, self._combine, self._low_latency = (
             each.ptr for each in self._functions
         )
@@ -54,10 +65,12 @@ class Kernels:
         """A `Launch` of these kernels, for the C core."""
         return c.Launch(self._low_latency if is_low_latency else self._run, self._write, self._move, self._hand_over)
 
-    @property
-    def confirm(self) -> int:
-        """The kernel of core/src/call_log.h. Only the kernels for single bytes have it."""
-        return int(self._module.get_function("confirm").kernel.ptr)
+    def short(self, program: ShortProgram, may_load: Callable[[], bool]) -> int | None:
+        """The kernel of a short program. None if that would have to be loaded, and may not be."""
+        with _loading:
+            if program not in self._short and may_load():
+                (self._short[program],) = self._compile(source(program), names=["run_short"])
+        return self._short[program].ptr if program in self._short else None
 
     def write(self, stream: int, address: int, data: bytes) -> None:
         """Puts whole words into device memory, in stream order."""

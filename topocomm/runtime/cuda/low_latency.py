@@ -1,4 +1,4 @@
-"""Writes the tables of the low-latency kernel, whose protocol core/kernels/low_latency.cu describes."""
+"""Writes the tables of the low-latency kernel, whose protocol core/kernels/lines.cuh describes."""
 
 from collections.abc import Sequence
 from ctypes import sizeof
@@ -6,7 +6,8 @@ from typing import Any
 
 from topocomm.core.structs import c
 from topocomm.runtime.arithmetic import Arithmetic
-from topocomm.runtime.cuda.scratch_layout import LowLatencyBuffers
+from topocomm.runtime.cuda.scratch_layout import LowLatencyBuffers, ScratchLayout
+from topocomm.runtime.cuda.short_kernel import Shape
 from topocomm.runtime.table import TableWriter
 from topocomm.runtime.tiling import tile
 from topocomm.schedule.program import Buffer, Program, Slot
@@ -17,34 +18,28 @@ def can_run(program: Program, ranks_on_one_gpu: int) -> bool:
     steps = max(map(len, program.workers.values()))
     operands = max(sum(len(each.sources) + len(each.targets) for each in own) for own in program.workers.values())
     segments = min(len(program.segments), steps * ranks_on_one_gpu)
-    records = {c.Table: 1, c.Step: steps, c.Operand: operands, c.Wait: program.ranks, c.Post: program.ranks}
+    records = {c.Table: 1, c.Step: steps, c.Operand: operands, c.Handshake: program.ranks}
     nbytes = sum(sizeof(kind) * count for kind, count in {**records, c.Segment: segments}.items())
     return bool(nbytes + 3 * 8 * ranks_on_one_gpu <= c.MOST_SHARED_BYTES)
 
 
 def writer(program: Program, arithmetic: Arithmetic, buffers: LowLatencyBuffers) -> TableWriter:
     """Its slots are as long as a buffer allows, so that uneven counts seldom need a second launch."""
-    data_bytes = (buffers.nbytes - c.HANDSHAKE_BYTES) // 2
+    data_bytes = buffers.nbytes // 2
     tiling = tile(program, data_bytes, 1, 1, data_bytes, lambda grains: grains * c.GRAIN_BYTES)
-    return TableWriter(program, tiling, arithmetic, buffers.addresses.__getitem__, buffers.nbytes)
+    return TableWriter(program, tiling, arithmetic, buffers.addresses.__getitem__, buffers.nbytes, tie_break=Shape.of)
 
 
-def table(writer: TableWriter, rank: int, hosts: Sequence[int], names: Sequence[int]) -> bytes:
+def table(writer: TableWriter, rank: int, layout: ScratchLayout, names: Sequence[int]) -> bytes:
     """`names` are the numbers by which errors know the ranks."""
-    program, others = writer.program, [each for each in range(writer.program.ranks) if each != rank]
+    program, hosts = writer.program, list(layout.host_scratch)
 
     def operand(slot: Slot) -> Any:
         if slot.buffer is not Buffer.SCRATCH:
             return writer.operand(slot)
-        place = writer.scratch(slot.owner) + c.HANDSHAKE_BYTES + 2 * writer.tiling.offsets[slot]
+        place = writer.scratch(slot.owner) + 2 * writer.tiling.offsets[slot]
         return c.Operand(place, buffer=slot.buffer, swap=names[program.writers[slot].worker])
 
-    def handshake(poster: int, waiter: int) -> int:
-        # Only ranks that exchange data, or share the one GPU, have access to each other's memory.
-        owner = waiter if (poster, waiter) in program.linked_ranks or not hosts else hosts[0]
-        return int(writer.scratch(owner) + poster * c.FLAGGED_LINE_BYTES)
-
-    waits = [c.Wait(handshake(other, rank), other=names[other]) for other in others]
-    posts = [c.Post(address) for address in dict.fromkeys(handshake(rank, other) for other in others)]
     buffers = writer.scratch(rank), writer.scratch(hosts[rank]) if rank < len(hosts) else 0
-    return writer.packed(rank, operand, waits, posts, has_handshake=program.has_handshake, buffers=buffers)
+    handshakes, on_host = layout.handshakes(rank, program.linked_ranks, names), layout.handshake_on_host(rank)
+    return writer.packed(rank, operand, (), (), handshakes, buffers=buffers, late_handshake=on_host)

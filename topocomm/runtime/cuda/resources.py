@@ -45,12 +45,16 @@ class Resources:
                 "Create the communicator before memory pools fill the GPU, or free their unused blocks."
             ) from None
         if zeroed:
-            # On a stream of its own, so as not to wait for the caller's work.
-            stream = self._runtime.streamCreateWithFlags(self._runtime.streamNonBlocking)
-            self._runtime.memsetAsync(address, 0, zeroed, stream)
-            self._runtime.streamSynchronize(stream)
-            self._runtime.streamDestroy(stream)
+            self.fill(device, address, 0, zeroed)
         return address
+
+    def fill(self, device: int, address: int, byte: int, nbytes: int) -> None:
+        """On a stream of its own, so as not to wait for the caller's work. It is done when this returns."""
+        self._runtime.setDevice(device)
+        stream = self._runtime.streamCreateWithFlags(self._runtime.streamNonBlocking)
+        self._runtime.memsetAsync(address, byte, nbytes, stream)
+        self._runtime.streamSynchronize(stream)
+        self._runtime.streamDestroy(stream)
 
     def pin(self, device: int, address: int, nbytes: int) -> int:
         """Returns the address by which GPUs know this host memory."""

@@ -1,15 +1,16 @@
-"""Where the scratch and the flags of some ranks are, and who waits for whom to keep one call apart from the next."""
+"""Where the scratch and the flags of some ranks are, and who waits for whom at the ends of a call."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from topocomm.core.structs import c
-from topocomm.runtime.table import FlagWait, flag_waits, rounds_of
+from topocomm.runtime.table import FlagWait, flag_waits, rounds_of, steps_of
 from topocomm.schedule.program import Buffer, Program
-from topocomm.schedule.staging import Staging
 
-FLAG_BYTES: int = 8 * c.MAX_CHANNELS
+# A row of flags has one for each channel, and then a grain for the handshake.
+_CHANNEL_BYTES: int = 8 * c.MAX_CHANNELS
+FLAG_BYTES: int = _CHANNEL_BYTES + c.GRAIN_BYTES
 
 
 class Pinned(NamedTuple):
@@ -63,45 +64,51 @@ class ScratchLayout:
         """The word in which a host's threads are asked for work. It is the host's flag to itself, otherwise unused."""
         return self.flag(host, host, set(), on_cpu)
 
+    def handshakes(self, rank: int, linked: set[tuple[int, int]], names: Sequence[int]) -> list[Any]:
+        """A rank's `Handshake` with each of the others."""
+
+        def place(poster: int, waiter: int) -> int:
+            is_linked = (poster, waiter) in linked
+            return self.flag(poster, waiter, linked) + _CHANNEL_BYTES if is_linked else self.handshake_on_host(poster)
+
+        others = (other for other in range(len(self.scratch)) if other != rank)
+        return [c.Handshake(place(rank, other), place(other, rank), names[other]) for other in others]
+
+    def handshake_on_host(self, rank: int) -> int:
+        """Where a rank posts for all those with which it exchanges no data. It is 0 for a pair with no host memory."""
+        return self.host_flags.on_gpus and self.flag(rank, rank, set()) + _CHANNEL_BYTES
+
+
+def shakes_hands_first(program: Program, rank: int) -> bool:
+    """Whether a rank must know that the others are in the same call before its first round.
+
+    It must if it touches their arrays, or if it would otherwise wait for a flag that another call never posts.
+    """
+    first = rounds_of(program, rank)[0].fixed
+    slots = (slot for step in steps_of(program, rank) for slot in (*step.sources, *step.targets))
+    touches_arrays = any(slot.buffer is not Buffer.SCRATCH and slot.owner != rank for slot in slots)
+    return touches_arrays or any(wait.worker == rank and wait.first <= first for wait in program.waits)
+
 
 def kernel_waits(program: Program, leaders: Mapping[int, int]) -> list[FlagWait]:
-    """The program's waits, and those on the way in and out. `leaders` has the rank that asks each host's threads.
+    """The program's waits, and those on the way out. `leaders` has the rank that asks each host's threads.
 
-    A rank that has started the last call has finished the one before, which used the same half of the scratch. The copy
-    engine uses both halves, and so waits for the start of this call. A host's scratch may have had any reader.
-
-    A rank's arrays are ready once it has started this call. It must not end while others still use them or read its
-    scratch, nor a leader while its threads work.
+    A rank must not end while others still use its arrays or read its scratch, nor a leader while its threads work.
     """
-    ranks, back = range(program.ranks), int(program.staging is not Staging.COPY)
-    calls_back: dict[tuple[int, int], int] = {}
     awaited_at_end: dict[tuple[int, int], None] = {}
     for step in program.steps:
         worker = step.worker
         if worker < 0:
             awaited_at_end[leaders[worker], worker] = None
-        for owner, buffer, _ in (*step.sources, *step.targets):
-            if buffer is not Buffer.SCRATCH and owner != worker:
-                calls_back[worker, owner] = 0
-                awaited_at_end[owner, worker] = None
-        for owner in (slot.owner for slot in step.sources if 0 <= slot.owner != worker):
+        arrays = (slot for slot in step.targets if slot.buffer is not Buffer.SCRATCH)
+        for owner in (slot.owner for slot in (*step.sources, *arrays) if 0 <= slot.owner != worker):
             awaited_at_end[owner, worker] = None
-        for owner in {slot.owner for slot in step.targets if slot.buffer is Buffer.SCRATCH}:
-            for reader in ranks if owner < 0 else [owner]:
-                if reader != worker:
-                    calls_back.setdefault((worker, reader), back)
-    rounds = {owner: rounds_of(program, owner) for owner in {*ranks, *program.workers}}
     return [
-        *(
-            FlagWait(waiter, other, first, first.plus(1), first.fixed + 1, calls)
-            for (waiter, other), calls in sorted(calls_back.items())
-            for first in [rounds[waiter][0]]
-        ),
         *flag_waits(program),
         *(
-            FlagWait(waiter, other, last, last.plus(1), last.fixed + 1 - rounds[other][1].fixed)
+            FlagWait(waiter, other, last, last.plus(1), last.fixed + 1 - rounds_of(program, other)[1].fixed)
             for waiter, other in awaited_at_end
             # A round later than its last, so that it has posted that one before it waits.
-            for last in [rounds[waiter][1].plus(1)]
+            for last in [rounds_of(program, waiter)[1].plus(1)]
         ),
     ]

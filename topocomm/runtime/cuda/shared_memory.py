@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 from topocomm.bootstrap.shared_state import SharedState, whole_pages
@@ -53,7 +54,8 @@ class GpuMemory:
         self.resources, senders = Resources(), size * (state.process_count > 1)
         self._buffer_bytes = _TOKEN_SCRATCH_BYTES if only_sends else staging.LOW_LATENCY_BUFFER_BYTES
         low_latency_bytes = c.LOW_LATENCY_BUFFERS * self._buffer_bytes
-        self._host_part = _HostPart(size, hosts, self._half, low_latency_bytes)
+        self._host_half = self._half * staging.HOST_SCRATCH_FACTOR
+        self._host_part = _HostPart(size, hosts, self._host_half, low_latency_bytes)
         self._host_offset = state.reserve(self._host_part.nbytes)
         self._staged_pair_bytes = _HostPart(2, [-1], _STAGED_PAIR_BYTES).nbytes
         self._pairs_offset = state.reserve(senders**2 * self._staged_pair_bytes)
@@ -67,17 +69,18 @@ class GpuMemory:
         self._bases = [0] * size
 
     def allocate(self) -> bytes:
-        """Returns the handle by which other processes open this one's memory."""
+        """Returns the handle by which other processes open this one's memory, if they can."""
         state = self._state
         for rank, device in self._devices.items():
             self._bases[rank] = self.resources.memory(device, self._device_bytes, zeroed=self._zeroed_bytes)
         state.native.abort_on_gpus = self.resources.pin(self._device, state.address, mmap.PAGESIZE)
         self._host_memory = self._host_part.pin(self.resources, self._device, state.address + self._host_offset)
-        is_alone = state.process_count == 1
-        return b"" if is_alone else bytes(api.cupy().cuda.runtime.ipcGetMemHandle(self._bases[state.process]))
+        return self._export(self._bases[state.process])
 
     def open(self, rank: int, handle: bytes) -> str | None:
         """Returns why it cannot be done, if so."""
+        if not handle:
+            return "CUDA IPC is missing"
         try:
             self._bases[rank] = self.resources.open(self._device, handle)
         except api.failures() as error:
@@ -87,7 +90,7 @@ class GpuMemory:
     def layout(self) -> ScratchLayout:
         scratch = [base and base + self._zeroed_bytes for base in self._bases]
         buffers = {rank: base and base + self._flag_bytes for rank, base in enumerate(self._bases)}
-        buffers |= {host: each.on_gpus + 2 * self._half for host, each in self._host_memory[0].items()}
+        buffers |= {host: each.on_gpus + 2 * self._host_half for host, each in self._host_memory[0].items()}
         low_latency = LowLatencyBuffers(self._buffer_bytes, buffers)
         return ScratchLayout(self._half, scratch, self._bases, *self._host_memory, low_latency)
 
@@ -116,15 +119,29 @@ class GpuMemory:
             return self.resources.open(self._device, ctypes.string_at(self._handle_address(rank, block), _HANDLE_BYTES))
 
     def close(self, timeout: float) -> bool:
-        """Memory must outlive its use by peers, so it is freed only if they close soon too. False if they do not."""
-        state, seconds = self._state, min(timeout, _PARTING_SECONDS)
+        """Memory must outlive its use by graphs and peers. False if it does not come free soon: try again later."""
+        state, processes = self._state, range(self._state.process_count)
+        if state.has_graphs:
+            state.declare(c.KEPT)
+            return False
         with api.guarded("closing"):
             self.resources.close_imports()
             state.declare(c.CLOSED)
-            if not poll(lambda: all(map(state.has_left, range(state.process_count))), seconds):
+            poll(
+                lambda: all(state.has_left(each) or state.has_stayed(each) for each in processes),
+                min(timeout, _PARTING_SECONDS),
+            )
+            if not all(map(state.has_left, processes)):
                 return False
             self.resources.release()
         return True
+
+    def _export(self, address: int) -> bytes:
+        """Empty if no other process could open it. CUDA IPC is missing on some systems, such as WSL2."""
+        with suppress(*api.failures()):
+            if self._state.process_count > 1:
+                return bytes(api.cupy().cuda.runtime.ipcGetMemHandle(address))
+        return b""
 
     def _handle_address(self, rank: int, block: int) -> int:
         return int(self._state.address + self._handles_offset + (rank * c.MAX_HEAP_BLOCKS + block) * _HANDLE_BYTES)
@@ -133,7 +150,6 @@ class GpuMemory:
         # Blocks grow by a quarter each, so these reach past any GPU's memory.
         if block == c.MAX_HEAP_BLOCKS:
             raise DeviceError("empty has used up its blocks of device memory. Drop some of its arrays.")
-        if self._state.process_count > 1:
-            handle = api.cupy().cuda.runtime.ipcGetMemHandle(address)
+        if handle := self._export(address):
             ctypes.memmove(self._handle_address(self._state.process, block), handle, _HANDLE_BYTES)
         add_block(address, nbytes)
