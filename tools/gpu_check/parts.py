@@ -49,6 +49,11 @@ def parts(gpus: int, is_quick: bool) -> list[Part]:
         Part("The default path in one process", 90, collectives),
         Part("The default path with a process for each rank", 90, (*launch, *collectives)),
         Part("doctor", 90, (*_PYTHON, "topocomm", "doctor")),
+        Part(
+            "The short kernel and the copy engine, in graphs",
+            90,
+            (*_PYTHON, "bench.replays", *few, *("--large", "256K", "--most-ranks", "2") * small),
+        ),
         Part("The model's constants", 60, (*_PYTHON, "bench.one_gpu", *few, *("--size", "256K") * small)),
         Part(
             "Kernels, DMA, the CPU and each wire through host memory",
