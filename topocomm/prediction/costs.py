@@ -41,8 +41,9 @@ class Protocol(NamedTuple):
 
 # Data, a fence and a flag: NCCL's Simple, and all of topocomm's protocols but one. From NCCL's tuning model.
 FENCED = Protocol(8.4e-6, 3.4e-6, 5.7e-6, 5.7e-6, 1, 1)
-# A flag in each word: NCCL's LL, and topocomm's low-latency protocol. The hops are fitted to published sweeps.
-LOW_LATENCY = Protocol(6.6e-6, 1.2e-6, 1.5e-6, 2.0e-6, 1 / 2, 1 / 6)
+# A flag in each word: NCCL's LL, and topocomm's low-latency protocol. PCIe's hop is from NCCL's tuning model, and the
+# other two are fitted to published sweeps.
+LOW_LATENCY = Protocol(6.6e-6, 1.2e-6, 1.0e-6, 2.0e-6, 1 / 2, 1 / 6)
 # A flag in each 128 bytes, which only NCCL has, and only on NVLink. From its tuning model.
 LL128 = Protocol(14.0e-6, 1.9e-6, 2.5e-6, 2.5e-6, 120 / 128, 1)
 # Assumed. The published reports say only that such writes reach a fraction of the rate to one peer.
