@@ -6,7 +6,7 @@ import pytest
 
 from tools import vgpu
 
-from .driver import stream_id
+from .driver import DriverError, stream_id
 from .support import new_stream, pinned, run
 
 LEGACY, PER_THREAD = 1, 2
@@ -40,6 +40,14 @@ def test_every_stream_has_its_own_id(cupy):
     with cupy.cuda.Device(1):
         ids.append(stream_id(LEGACY))
     assert len(set(ids)) == 5
-    stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
     assert [stream_id(handle) for handle in (stream.ptr, 0, PER_THREAD)] == ids[:3]
-    stream.end_capture()
+
+
+def test_asking_for_the_id_of_a_capturing_stream_ends_the_capture(cupy):
+    stream = new_stream()
+    stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
+    with pytest.raises(DriverError):
+        stream_id(stream.ptr)
+    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="StreamCaptureInvalidated"):
+        stream.end_capture()
+    assert [each.partition(":")[0] for each in vgpu.take_problems()] == ["cuStreamGetId"]

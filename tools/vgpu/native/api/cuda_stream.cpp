@@ -14,6 +14,12 @@ constexpr int kLeastPriority = 0, kGreatestPriority = -5;
 
 cudaEvent_t create_event(unsigned flags) { return event_handles.add(std::make_shared<Event>(devices::current(), flags)); }
 
+// NVIDIA's CCCL documents that this may not be asked during a capture.
+unsigned long long id_of(cudaStream_t stream) {
+  capture::forbid_on(*streams::resolve(stream));
+  return streams::resolve(stream)->id;
+}
+
 // The event's marker, or null if it was never recorded.
 OperationPtr marker_of(cudaEvent_t handle) {
   const Event &event = *event_handles.at(handle);
@@ -112,7 +118,7 @@ cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *priority) {
 }
 
 cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long *id) {
-  return runtime_call(__func__, [&] { output(id) = streams::resolve(stream)->id; });
+  return runtime_call(__func__, [&] { output(id) = id_of(stream); });
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
@@ -226,7 +232,7 @@ CUresult cuStreamDestroy_v2(CUstream stream) {
 }
 
 CUresult cuStreamGetId(CUstream stream, unsigned long long *id) {
-  return driver_call(__func__, [&] { output(id) = streams::resolve(stream)->id; });
+  return driver_call(__func__, [&] { output(id) = id_of(stream); });
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
