@@ -1,6 +1,6 @@
 import random
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, product
 
 import pytest
 
@@ -41,6 +41,14 @@ def test_deleting_or_loosening_any_wait_is_caught(staging, collective):
             for looser in ([], [wait._replace(lag=wait.lag + 1)], [wait._replace(first=wait.first + 1)]):
                 with pytest.raises(VerificationError, match="races with"):
                     verify(replace(program, waits=(*others, *looser)))
+
+
+@pytest.mark.parametrize("gpus", [(0, 1, 2, 4), (1, 4, 5, 6), (0, 5), (0, 1, 2, 4, 7)], ids=str)
+def test_every_copying_program_passes_where_some_pairs_go_through_the_host(gpus):
+    machine = topocomm.Topology.load("dgx1-v100").select(gpus)
+    for algorithm, collective, nbytes in product(("direct", "ring", "tree"), COLLECTIVES, (8, None)):
+        verify(program := drafted(machine, Staging.COPY, algorithm, collective=collective, nbytes=nbytes))
+        assert any(step.is_dma for step in program.steps)
 
 
 def test_too_little_scratch_and_a_step_run_too_early_are_caught():

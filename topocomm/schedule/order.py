@@ -1,8 +1,9 @@
 """Deals a list of steps into the stages of a pipeline, and derives the waits from their reads and writes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
-from topocomm.schedule.program import Buffer, Step, Wait
+from topocomm.schedule.program import Buffer, Slot, Step, Wait
 from topocomm.schedule.staging import COPY_LAG, Staging
 
 
@@ -23,6 +24,14 @@ def staged(steps: Sequence[Step], staging: Staging) -> list[Step]:
         for step in steps
         for written in [filter(writer.__contains__, step.sources)]
     ]
+    if staging is Staging.COPY:
+        # In place, an output overwrites the input, so it also waits for the copies that send that.
+        senders = defaultdict[Slot, list[int]](list)
+        for index, step in enumerate(steps):
+            for target in (each for each in step.targets if each.buffer is Buffer.OUTPUT):
+                feeders[index] |= dict.fromkeys(senders[target._replace(buffer=Buffer.INPUT)], COPY_LAG)
+            if step.is_dma:
+                senders[step.sources[0]].append(index)
     stages: list[int] = []
     for earlier in feeders:
         stages.append(max([stages[index] + gap for index, gap in earlier.items()], default=0))

@@ -11,6 +11,7 @@ from functools import partial
 
 from topocomm.collectives import Collective
 from topocomm.config import logger
+from topocomm.runtime.cuda.kernels import without_new_short_kernels
 from topocomm.runtime.executor import HOST
 from topocomm.text import format_size
 from topocomm.tuning import statistics
@@ -101,7 +102,8 @@ class OnlineTuner:
         calls = {each: max(1, min(most, int(_TURN_SECONDS / seconds))) for each, seconds in expected.items()}
         if sum((1 + calls[each]) * expected[each] for each in calls) > self.budget or not tournament.allocate(streams):
             return False
-        tournament.start_round(number, calls)
+        with without_new_short_kernels():
+            tournament.start_round(number, calls)
         tournament.release()
         self._started = calls, time.perf_counter() - started
         return True
