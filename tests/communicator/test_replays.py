@@ -189,3 +189,23 @@ def closing_while_one_rank_keeps_its_graph():
 def test_a_rank_keeps_the_memory_that_a_peers_graph_writes_to(one_engine):
     outcome = on_ranks(closing_while_one_rank_keeps_its_graph, 2, machine="dgx1-v100")
     assert outcome == [True, False]
+
+
+def replaying_as_soon_as_it_has_closed():
+    import cupy
+
+    comm = topocomm.init("cuda", timeout=100)
+    with cupy.cuda.Device(comm.ordinal):
+        array = comm.all_reduce(placed(comm, np.ones(100, np.float32)))
+        graph, stream = graph_of_steps(cupy, comm, array, steps=1)
+        if comm.rank:
+            # Long enough for a peer that did not wait to replay.
+            poll(lambda: world_of(comm).state.failure, 1)
+        error = raised(comm.close)
+        graph.launch(stream)
+        stream.synchronize()
+        return error, bool(np.isnan(array.get()).all())
+
+
+def test_a_replay_after_close_does_not_fail_a_peer_that_has_yet_to_close(one_engine):
+    assert on_ranks(replaying_as_soon_as_it_has_closed, 2, machine="dgx1-v100") == [["nothing", True]] * 2

@@ -159,6 +159,19 @@ def test_without_cupy_on_one_rank_all_go_on_with_nccl():
     assert outcome.stderr.count("CuPy is not installed") == 1
 
 
+def summing_once():
+    calls = join()
+    dist.all_reduce(own := calls.own(100))
+    same(own, calls.every(100).sum(0))
+    return nccl_calls()
+
+
+def test_with_blocking_launches_all_go_on_with_nccl():
+    outcome = job(summing_once, 2, machine="dgx1-v100", env={"CUDA_LAUNCH_BLOCKING": "1"})
+    assert outcome == [1, 1]
+    assert outcome.stderr.count("CUDA_LAUNCH_BLOCKING=1 is set") == 1
+
+
 def losing_a_rank():
     calls = join()
     dist.all_reduce(calls.own(100))

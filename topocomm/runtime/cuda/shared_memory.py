@@ -121,12 +121,12 @@ class GpuMemory:
     def close(self, timeout: float) -> bool:
         """Memory must outlive its use by graphs and peers. False if it does not come free soon: try again later."""
         state, processes = self._state, range(self._state.process_count)
-        if state.has_graphs:
-            state.declare(c.KEPT)
-            return False
+        has_graphs = state.has_graphs
         with api.guarded("closing"):
-            self.resources.close_imports()
-            state.declare(c.CLOSED)
+            if not has_graphs:
+                self.resources.close_imports()
+            state.declare(c.KEPT if has_graphs else c.CLOSED)
+            # Also with graphs, as a replay from now on would fail the calls that a peer has yet to finish.
             poll(
                 lambda: all(state.has_left(each) or state.has_stayed(each) for each in processes),
                 min(timeout, _PARTING_SECONDS),
