@@ -11,7 +11,7 @@ from topocomm.runtime.executor import Prepared
 from topocomm.text import listing, plural
 
 UNCHANGED = "No array was changed."
-_SPOILED = "Where it was launched already, its outputs are filled with NaN."
+_SPOILED = "Where it was launched already, its outputs are filled with NaN, or under NCCL are undefined."
 # The field of a rank whose own arguments were bad.
 REFUSED = "refused"
 # The type of a call on numbers, and the field of one on structured arrays, whose shape has a last axis of bytes.

@@ -31,13 +31,17 @@ static void look_for_dead_ranks(State *state) {
     if (lost) fail(state, ENDED, lost, "On the GPUs", "");
 }
 
-/* It prints the cause, since the caller may be waiting in CUDA, and would go on with whatever its arrays then hold. */
-static void give_up(State *state, int cause, const char *text) {
-    fprintf(stderr, "topocomm: NCCL was aborted (%s). The outputs are undefined.\n", text);
+/* The caller may be waiting in CUDA, and would go on with whatever its arrays then hold. */
+static void tell_of_abort(const char *cause) { fprintf(stderr, "topocomm: NCCL was aborted (%s). The outputs are undefined.\n", cause); }
+
+static bool give_up(State *state, int cause, const char *text) {
+    tell_of_abort(text);
     fail(state, cause, 1ULL << state->process, "", text);
+    return true;
 }
 
-static void look_at_nccl(Watchdog *watchdog) {
+/* True if it has given up. */
+static bool look_at_nccl(Watchdog *watchdog) {
     const GroupConfig *config = watchdog->dispatcher->config;
     for (int g = 0; g < config->gpu_count; g++) {
         int error = 0;
@@ -49,7 +53,7 @@ static void look_at_nccl(Watchdog *watchdog) {
     const uint64_t running = first_running_ticket(watchdog->dispatcher);
     if (running != watchdog->running_ticket || running == UINT64_MAX) watchdog->running_ticket = running, watchdog->running_since = now;
     const int64_t since = entered && entered < watchdog->running_since ? entered : watchdog->running_since;
-    if ((now - since) * 1e-9 > config->state->timeout) give_up(config->state, NCCL_STALLED, "a call has passed its deadline");
+    return (now - since) * 1e-9 > config->state->timeout && give_up(config->state, NCCL_STALLED, "a call has passed its deadline");
 }
 
 static void watch(QueuedTask *task) {
@@ -57,14 +61,17 @@ static void watch(QueuedTask *task) {
     const GroupConfig *config = watchdog->dispatcher->config;
     /* Otherwise what NCCL does in this thread could end a capture in another. */
     driver.exchange_capture_mode(&(int){CU_CAPTURE_RELAXED});
+    bool has_told = false;
     while (!watchdog->thread.is_stopping && !(has_failed(config->state) && watchdog->has_nccl)) {
         look_for_dead_ranks(config->state);
         if (config->logs) look_for_ranks_that_left(watchdog->dispatcher);
-        if (watchdog->has_nccl) look_at_nccl(watchdog);
+        if (watchdog->has_nccl) has_told |= look_at_nccl(watchdog);
         if (!has_failed(config->state) || !watchdog->has_nccl) queue_sleep(&watchdog->thread, PERIOD_NANOSECONDS);
     }
     if (!atomic_exchange(&watchdog->has_nccl, false)) return;
     for (int64_t entered; (entered = watchdog->in_nccl_since) && nanoseconds() - entered < ENQUEUE_NANOSECONDS;) poll(NULL, 0, 1);
+    if (!has_told && has_failed(config->state) && first_running_ticket(watchdog->dispatcher) != UINT64_MAX)
+        tell_of_abort("a rank has failed, and the next call says why");
     /* Also after a clean close, because destroying a communicator waits for the other ranks. */
     for (int g = 0; g < config->gpu_count; g++) nccl.abort(config->gpus[g].nccl);
 }
