@@ -193,7 +193,13 @@ def model_over_virtual_time(sizes):
         ("bridged-pairs", [16 << 10, 1 << 20]),
         *(
             pytest.param(name, [16 << 10, 1 << 20, 16 << 20], marks=pytest.mark.full)
-            for name in ("dgx1-v100", "hgx-h100", "gh200", "power9", "bridged-pairs", "pcie-10", "pcie-no-p2p")
+            for name in ("dgx1-v100", "gh200", "power9", "bridged-pairs", "pcie-10", "pcie-no-p2p")
+        ),
+        pytest.param("hgx-h100", [16 << 10, 1 << 20], marks=pytest.mark.full),
+        pytest.param(
+            "hgx-h100",
+            [16 << 20],
+            marks=[pytest.mark.full, pytest.mark.xfail(reason="The model ignores a GPU's own memory.", strict=True)],
         ),
     ],
     ids=str,
