@@ -6,9 +6,10 @@
 
 // So many sources of a step are loaded together.
 constexpr int SOURCES = 4;
-// The rows that a warp has in flight: of the one source of a copy, and of each source otherwise. Totals that take
-// 16 registers for a packet leave room for only one.
-constexpr int COPIED_ROWS = 4, COMBINED_ROWS = SCALARS * (sizeof(Total) == 8 ? 2 : 1) < 16 ? 2 : 1;
+// The rows that a warp has in flight from one source. More of int8 would not fit in the registers.
+constexpr int COPIED_ROWS = WIRE != WIRE_INT8 ? 4 : SCALARS == 4 ? 3 : 2;
+// The same from each of several sources. Totals that take 16 registers for a packet leave room for only one.
+constexpr int COMBINED_ROWS = SCALARS * (sizeof(Total) == 8 ? 2 : 1) < 16 ? 2 : 1;
 
 // One step's work on one slice. Warps take it a batch of rows at a time.
 struct Job {
@@ -47,7 +48,7 @@ struct Job {
     }
 
 #if WIRE
-    // A row is few bytes here, so it takes four of one source to keep enough of them in flight.
+    // A row is few bytes here, so it takes several of one source to keep enough of them in flight.
     __device__ void run(int at) const {
         NarrowSum sums[COPIED_ROWS];
         Narrow sent[COPIED_ROWS];
@@ -209,10 +210,13 @@ __device__ inline void finish(const Control &control, u64 output, i64 output_len
 extern "C" __global__ void __launch_bounds__(THREADS, 1) run(const RunArguments launch) {
     follow_previous_kernel();
     KernelState *state = launch.control.states ? launch.control.states + blockIdx.x : nullptr;
-    const Counts counts = state ? Counts::of(state) : Counts{};
+    // Not in registers, of which a narrow wire has none to spare.
+    __shared__ Counts counts;
+    const Counts loaded = state && threadIdx.x == THREADS - 1 ? Counts::of(state) : Counts{};
     const Work work =
         launch.fits_in_shared ? Work::in_shared_memory(launch) : Work::at(launch, Work::table_of(launch), launch.spilled_words);
-    bool failed = __syncthreads_or(counts.has_failed);
+    if (threadIdx.x == THREADS - 1) counts = loaded;
+    bool failed = __syncthreads_or(loaded.has_failed);
     const u64 call = counts.calls + 1;
     const int first = state ? work.table->first_round : launch.part, end = state ? ROUND(work.table->end_round, launch.pieces) : first + 1;
 
