@@ -66,14 +66,13 @@ def test_event_nodes_beside_the_stream_order_a_graph_with_other_work(cupy, waits
 def test_a_node_that_is_cut_off_need_not_be_joined_and_orders_nothing(cupy):
     word, stream = zeros(0, 1), new_stream()
     stream.begin_capture()
-    graph, first = write(stream, word)
+    write(stream, word)
     _, second = write(stream, word)
-    driver.call("cuGraphRemoveDependencies", graph, [first], [second], 1)
     write(stream, word)
     driver.call("cuStreamUpdateCaptureDependencies", stream.ptr, [second], 1, driver.SET)
     write(stream, word)
     captured = stream.end_capture()
-    assert [node.dependencies for node in vgpu.nodes_of(captured)] == [[], [], [1], [1]]
+    assert [node.dependencies for node in vgpu.nodes_of(captured)] == [[], [0], [1], [1]]
     captured.launch(stream)
     assert {each[:4] for each in vgpu.take_problems()} == {"race"}
 
@@ -87,7 +86,6 @@ def test_bad_edges_are_refused(cupy):
     graph, first = write(stream, word)
     _, second = write(stream, word)
     assert is_refused("already depends", "cuGraphAddDependencies", graph, [first], [second], 1)
-    assert is_refused("no plain dependency", "cuGraphRemoveDependencies", graph, [second], [first], 1)
     assert is_refused("not a node of this graph", "cuGraphAddDependencies", graph, [foreign], [second], 1)
     driver.call("cuGraphAddDependencies", graph, [second], [first], 1)
     with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="InvalidValue"):

@@ -38,13 +38,6 @@ void Graph::add_edge(size_t from, size_t to) {
   nodes[to].dependencies.push_back({from});
 }
 
-void Graph::remove_edge(size_t from, size_t to) {
-  // An edge must match in its data too, and a programmatic one has data.
-  if (!std::erase_if(nodes[to].dependencies, [&](GraphEdge edge) { return edge.from == from && !edge.is_programmatic; })) {
-    misuse(cudaErrorInvalidValue, *nodes[to].label + " has no plain dependency on " + *nodes[from].label);
-  }
-}
-
 cudaGraphNode_t Graph::handle_of(size_t node) const { return cudaGraphNode_t(id << 32 | node); }
 
 std::vector<size_t> Graph::find(const cudaGraphNode_t *handles, size_t count) const {

@@ -28,7 +28,6 @@ struct Graph {
   size_t add_event_node(Work::Kind kind, std::shared_ptr<Event> event, const std::string &origin,
                         const std::vector<size_t> &dependencies);
   void add_edge(size_t from, size_t to);
-  void remove_edge(size_t from, size_t to);
 
   cudaGraphNode_t handle_of(size_t node) const;
   std::vector<size_t> find(const cudaGraphNode_t *handles, size_t count) const;

@@ -35,8 +35,8 @@ int begin_captured(Captures *captures, void *stream, void *serial, State *state,
     return driver.update_dependencies(stream, &wait_node, 1, CU_ADD_DEPENDENCIES);
 }
 
-/* Moves the record from behind the call before to behind this one. */
-static int move_record(Capture *capture, void *stream) {
+/* Puts the record behind this call too. No edge is ever removed, as CUDA refuses that in a graph that allocates. */
+static int delay_record(Capture *capture, void *stream) {
     void *const *nodes;
     size_t count;
     int status;
@@ -44,17 +44,20 @@ static int move_record(Capture *capture, void *stream) {
     /* The array is the driver's, and lasts only until its next call. */
     void **copy = malloc(count * sizeof *nodes), **earlier = capture->last_nodes;
     if (!copy) return CU_OUT_OF_MEMORY;
-    capture->last_nodes = memcpy(copy, nodes, count * sizeof *nodes);
+    memcpy(copy, nodes, count * sizeof *nodes);
     int error = 0;
-    for (size_t i = 0; !error && i < capture->last_count; i++) error = driver.remove_edges(capture->graph, &earlier[i], &capture->record_node, 1);
+    for (size_t i = 0; !error && i < count; i++) {
+        bool has_edge = false;
+        for (size_t j = 0; j < capture->last_count; j++) has_edge |= earlier[j] == copy[i];
+        if (!has_edge) error = driver.add_edges(capture->graph, &copy[i], &capture->record_node, 1);
+    }
     free(earlier);
-    capture->last_count = count;
-    for (size_t i = 0; !error && i < count; i++) error = driver.add_edges(capture->graph, &copy[i], &capture->record_node, 1);
+    capture->last_nodes = copy, capture->last_count = count;
     return error;
 }
 
 int end_captured(Capture *capture, void *stream, void *serial) {
-    if (serial) TRY(move_record(capture, stream));
+    if (serial) TRY(delay_record(capture, stream));
     return driver.record(capture->end, stream, 0);
 }
 

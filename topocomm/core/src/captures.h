@@ -16,7 +16,7 @@ typedef struct {
     void *graph;
     void *end; /* An event after the latest call. */
     void *record_node;
-    void **last_nodes; /* Those that `record_node` follows. */
+    void **last_nodes; /* The ends of the latest call. */
     size_t last_count;
     CopyStreams copies; /* A stream that has joined a capture serves nothing else until that ends. */
 } Capture;

@@ -20,7 +20,7 @@ bool load_driver(void) {
         "cuEventRecordWithFlags", "cuEventQuery", "cuStreamWaitEvent",
         "cuStreamGetCaptureInfo_v2", "cuThreadExchangeStreamCaptureMode", "cuGetErrorName",
         "cuStreamCreate", "cuStreamDestroy_v2", "cuMemcpyAsync", "cuStreamGetId", "cuStreamSynchronize",
-        "cuGraphAddEventWaitNode", "cuGraphAddEventRecordNode", "cuGraphAddDependencies", "cuGraphRemoveDependencies",
+        "cuGraphAddEventWaitNode", "cuGraphAddEventRecordNode", "cuGraphAddDependencies",
         "cuStreamUpdateCaptureDependencies", "cuUserObjectCreate", "cuGraphRetainUserObject"};
     static bool is_loaded;
     return is_loaded || (is_loaded = load("libcuda.so.1", names, (void **)&driver, sizeof names / sizeof *names));

@@ -48,7 +48,6 @@ extern struct Driver {
     int (*add_wait_node)(void **node, void *graph, void *const *dependencies, size_t count, void *event);
     int (*add_record_node)(void **node, void *graph, void *const *dependencies, size_t count, void *event);
     int (*add_edges)(void *graph, void *const *from, void *const *to, size_t count);
-    int (*remove_edges)(void *graph, void *const *from, void *const *to, size_t count);
     int (*update_dependencies)(void *stream, void **nodes, size_t count, unsigned flags);
     int (*create_user_object)(void **object, void *data, void (*destroy)(void *), unsigned references, unsigned flags);
     int (*retain_user_object)(void *graph, void *object, unsigned references, unsigned flags);

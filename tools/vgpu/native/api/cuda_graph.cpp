@@ -80,26 +80,14 @@ CUresult cuGraphAddEventRecordNode(CUgraphNode *node, CUgraph graph, const CUgra
   return driver_call(__func__, [&] { output(node) = add_event_node(graph, dependencies, count, event, Work::kEventRecord); });
 }
 
-// CUDA 13's header has only the second versions, which take data for the edges, but its driver still exports these.
+// CUDA 13's header has only the second version, which takes data for the edges, but its driver still exports this.
 #undef cuGraphAddDependencies
-#undef cuGraphRemoveDependencies
 
 extern "C" CUresult cuGraphAddDependencies(CUgraph handle, const CUgraphNode *from, const CUgraphNode *to, size_t count) {
   return driver_call(__func__, [&] {
     Graph &graph = *graph_handles.at(handle);
     std::vector<size_t> sources = graph.find(from, count), targets = graph.find(to, count);
     for (size_t i = 0; i < count; ++i) graph.add_edge(sources[i], targets[i]);
-  });
-}
-
-extern "C" CUresult cuGraphRemoveDependencies(CUgraph handle, const CUgraphNode *from, const CUgraphNode *to, size_t count) {
-  return driver_call(__func__, [&] {
-    Graph &graph = *graph_handles.at(handle);
-    std::vector<size_t> sources = graph.find(from, count), targets = graph.find(to, count);
-    for (size_t i = 0; i < count; ++i) {
-      graph.remove_edge(sources[i], targets[i]);
-      if (Capture *capture = capture::making(graph)) capture->cut_off.push_back(sources[i]);
-    }
   });
 }
 

@@ -12,7 +12,6 @@ namespace {
 constexpr unsigned kEdgeDataVersion = 12030;
 constexpr std::pair<const char *, const char *> kWithEdgeData[] = {
     {"cuGraphAddDependencies", "_v2"},
-    {"cuGraphRemoveDependencies", "_v2"},
     {"cuStreamGetCaptureInfo", "_v3"},
     {"cuStreamUpdateCaptureDependencies", "_v2"},
 };
