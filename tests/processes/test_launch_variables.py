@@ -84,6 +84,7 @@ def test_the_launcher_that_started_the_process_counts(monkeypatch, layers, expec
         ([{"RANK": "1"}], "RANK=1"),
         ([{"SLURM_PROCID": "1", "SLURM_NTASKS": "2"}], "SLURM_PROCID=1"),
         ([{"PMIX_RANK": "1"}], "PMIX_RANK=1"),
+        ([by_hand(0, 1) | {"LOCAL_RANK": "3", "LOCAL_WORLD_SIZE": "4"}], "LOCAL_RANK=3 and LOCAL_WORLD_SIZE=4"),
         ([{"RANK": "one", "WORLD_SIZE": "2"}], "RANK is 'one'"),
         ([{"RANK": "2", "WORLD_SIZE": "2"}], "Ranks count from 0"),
         ([{"RANK": "0", "WORLD_SIZE": "2"}], "Set TOPOCOMM_JOB"),

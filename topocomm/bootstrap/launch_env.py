@@ -229,6 +229,11 @@ def _read(launcher: _Launcher) -> Job:
     if given := variable(launcher.local_size):
         # Slurm writes the tasks of several nodes as 4(x2) or 4,3.
         local_size = 0 if launcher is _SRUN and not given.isdecimal() else number(launcher.local_size, 0)
+    if local_rank is not None and local_rank >= size == 1 and (local_size or 0) > 1:
+        raise ArgumentError(
+            f"This process has {_shown(launcher.size, launcher.local_rank, launcher.local_size)}, which contradict "
+            "each other. Set them for one job."
+        )
     # Only a launcher knows that it has started all the ranks in one place.
     local_size = None if launcher is _BY_HAND and local_size == size else local_size
     origin = _shown(launcher.rank, launcher.size, launcher.local_size)

@@ -41,7 +41,8 @@ def check(
             if regions.share_memory(view, other):
                 raise ArgumentError(
                     f"{name(first)} and {name(second)} share memory. An output may only be its own rank's array, or in "
-                    f"a gather or scatter hold the rank's own part where that belongs. {UNCHANGED}"
+                    "a gather or scatter hold the rank's own part where that belongs. all_to_all allows neither. "
+                    f"{UNCHANGED}"
                 )
 
 
