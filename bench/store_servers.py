@@ -1,7 +1,7 @@
-"""Parameter servers against MXNet 1.9.1's `dist_async`, and the cost of `--state` and of TLS.
+"""Parameter servers against MXNet 1.9.1's `dist_async` and an earlier commit, and the cost of `--state` and of TLS.
 
 MXNet listens on every interface, so everything runs in a new network namespace, which has only loopback. It needs
-`unshare`, `ip` and `openssl`, and MXNet in the environment that `bench.store_mxnet` describes.
+`unshare` and `ip`. MXNet takes part if it is in the environment that `bench.store_mxnet` describes.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -20,7 +21,7 @@ import numpy as np
 
 TABLE_ROWS, ROWS, DIM = 1_000_000, 10_000, 64
 # The calls of a round.
-WORKLOADS = {"ResNet-50": 2, "10,000 rows": 20}
+WORKLOADS = {"ResNet-50": 2, "10,000 rows": 20, "10 rows": 300}
 # With more threads, or with malloc's defaults, MXNet is slower.
 MXNET_SETTINGS = {
     "OMP_NUM_THREADS": "1",
@@ -54,6 +55,7 @@ def _topocomm_calls(sizes: Sequence[int]) -> Calls:
     return {
         "ResNet-50": lambda _: store.pushpull(keys, gradients, weights),
         "10,000 rows": lambda call: store.pushpull("table", rows, out, row_ids=batches[call]),
+        "10 rows": lambda call: store.pushpull("table", rows[:10], out[:10], row_ids=batches[0][call:][:10]),
     }
 
 
@@ -77,7 +79,7 @@ def _mxnet_calls(sizes: Sequence[int]) -> Calls:
         store.row_sparse_pull(table, out=out, row_ids=ids[call])
         nd.waitall()
 
-    return {"ResNet-50": dense, "10,000 rows": sparse}
+    return {"ResNet-50": dense, "10,000 rows": sparse, "10 rows": lambda _: None}
 
 
 def _work(library: str, sizes: str) -> None:
@@ -97,29 +99,35 @@ def _line(process: "subprocess.Popen[str]") -> str:
 
 def _start_jobs(start: Start, given: argparse.Namespace, folder: str) -> dict[str, list["subprocess.Popen[str]"]]:
     """The workers of each rival."""
+    from bench import against_commit
     from topocomm.prediction import training
 
     sizes = json.dumps([each.nbytes // 4 for each in training.tensors_of("resnet50")])
     cluster = MXNET_SETTINGS | {"DMLC_NUM_SERVER": str(given.servers), "DMLC_NUM_WORKER": str(given.workers)}
-    for role in ("scheduler", *["server"] * given.servers):
-        start(given.python, "-c", "import mxnet", **cluster, DMLC_ROLE=role)
-    worker = ("-P", __file__, "--work")
-    jobs = {
-        "MXNet": [
-            start(given.python, *worker, "mxnet", sizes, **cluster, DMLC_ROLE="worker") for _ in range(given.workers)
-        ]
+    worker, jobs = ("-P", __file__, "--work"), {}
+    if Path(given.python).exists():
+        for role in ("scheduler", *["server"] * given.servers):
+            start(given.python, "-c", "import mxnet", **cluster, DMLC_ROLE=role)
+        mxnet = (given.python, *worker, "mxnet", sizes)
+        jobs["MXNet"] = [start(*mxnet, **cluster, DMLC_ROLE="worker") for _ in range(given.workers)]
+    earlier = {"PYTHONPATH": str(against_commit.installed(given.commit))} if given.commit else None
+    rivals: dict[str, tuple[str, dict[str, str] | None]] = {
+        "topocomm": ("", {}),
+        "--state": ("--state STATE", {}),
+        "--sync-every": ("--state STATE --sync-every 30", {}),
+        "TLS": ("--bind 0.0.0.0:0", {"TOPOCOMM_KV_TOKEN": "bench"}),
+        "earlier": ("", earlier),
+        "earlier --state": ("--state STATE", earlier),
     }
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=bench -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-keyout", "key", "-out", "cert"], cwd=folder, check=True, capture_output=True)
-    tls = ["--tls-cert", f"{folder}/cert", "--tls-key", f"{folder}/key"]
-    for name in ("topocomm", "with --state", "with TLS"):
+    for name, (flags, own) in rivals.items():
+        if own is None:
+            continue
         addresses = []
-        for number in range(given.servers):
-            flags = {"with --state": ["--state", f"{folder}/{number}"], "with TLS": tls}.get(name, [])
-            server = start(sys.executable, "-m", "topocomm", "serve", "--bind", "127.0.0.1:0", *flags)
-            addresses.append(_line(server).split()[-1])
-        variables = {"TOPOCOMM_KV_SERVERS": ",".join(addresses), "WORLD_SIZE": str(given.workers)}
-        variables["TOPOCOMM_KV_TLS_CA"] = f"{folder}/cert" if name == "with TLS" else ""
+        for _ in range(given.servers):
+            words = flags.replace("STATE", tempfile.mkdtemp(dir=folder)).split()
+            server = start(sys.executable, "-P", "-m", "topocomm", "serve", "--bind", "127.0.0.1:0", *words, **own)
+            addresses.append(f"127.0.0.1:{_line(server).rpartition(':')[2].strip()}")
+        variables = {"TOPOCOMM_KV_SERVERS": ",".join(addresses), "WORLD_SIZE": str(given.workers), **own}
         jobs[name] = [
             start(sys.executable, *worker, "topocomm", sizes, **variables, RANK=str(rank))
             for rank in range(given.workers)
@@ -136,14 +144,18 @@ def _seconds(workers: Sequence["subprocess.Popen[str]"], workload: str) -> float
 
 
 def main() -> None:
-    from bench import timing
+    from bench import against_commit, timing
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--python", default=".venv/mxnet/bin/python", help="the interpreter that has MXNet")
+    parser.add_argument("--commit", help="an earlier one to time too")
     for name, default in {"--servers": 2, "--workers": 2, "--rounds": 15}.items():
         parser.add_argument(name, type=int, default=default)
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
     if not (given := parser.parse_args()).in_namespace:
+        # Here, where pip can still reach what it builds with.
+        if given.commit:
+            against_commit.installed(given.commit)
         again = (sys.executable, "-m", "bench.store_servers", *sys.argv[1:], "--in-namespace")
         os.execvp("unshare", ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *again])
     with ExitStack() as stack:
@@ -158,10 +170,10 @@ def main() -> None:
         print(f"pushpull with {given.servers} servers and {given.workers} workers, measured on {timing.machine()}")
         for workload in WORKLOADS:
             rounds = [{name: _seconds(each, workload) for name, each in jobs.items()} for _ in range(given.rounds + 2)]
-            for name in jobs:
+            for name in (each for each in jobs if (each, workload) != ("MXNet", "10 rows")):
                 milliseconds = 1e3 * median(each[name] for each in rounds[2:])
                 ratio = median(each[name] / each["topocomm"] for each in rounds[2:])
-                print(f"{workload:>12} {name:>13}: {milliseconds:7.1f} ms, {ratio:.2f} times topocomm's")
+                print(f"{workload:>12} {name:>15}: {milliseconds:7.2f} ms, {ratio:.2f} times topocomm's")
 
 
 if __name__ == "__main__":

@@ -1,22 +1,21 @@
+import secrets
+
 import pytest
 
-from tests.kv.servers import addresses, running
+from tests.kv.servers import running, variables
 from topocomm import kv
 
 
 @pytest.fixture(scope="session")
-def emptied_servers(tmp_path_factory):
-    """Gives the addresses of two servers that all the tests share, after emptying their store."""
-    with kv.create() as store:
-        store.save(empty := tmp_path_factory.mktemp("empty") / "c")
+def shared_servers():
     with running(2) as servers:
+        yield variables(servers)
 
-        def emptied():
-            with kv.create("dist_async", servers=addresses(servers)) as store:
-                store.load(empty)
-            return addresses(servers)
 
-        yield emptied
+@pytest.fixture
+def servers(shared_servers):
+    """The variables of two servers that all the tests share, with a namespace of this test's."""
+    return shared_servers | {"TOPOCOMM_KV_NAMESPACE": secrets.token_hex(8)}
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +24,8 @@ def create(request):
 
     def create(kind, **keywords):
         if kind == "servers":
-            return kv.create("dist_async", servers=request.getfixturevalue("emptied_servers")(), **keywords)
+            listed = request.getfixturevalue("shared_servers")["TOPOCOMM_KV_SERVERS"]
+            return kv.create("dist_async", servers=listed, **{"namespace": secrets.token_hex(8), **keywords})
         return kv.create(kind, **keywords)
 
     return create
@@ -40,6 +40,4 @@ def store(request, create):
 @pytest.fixture(params=["shared memory", "servers"])
 def env(request):
     """The variables that put the values of `dist_async` in either place."""
-    if request.param == "servers":
-        return {"TOPOCOMM_KV_SERVERS": ",".join(request.getfixturevalue("emptied_servers")())}
-    return {}
+    return request.getfixturevalue("servers") if request.param == "servers" else {}

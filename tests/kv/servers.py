@@ -2,9 +2,11 @@
 
 import os
 import select
+import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+import threading
+from contextlib import contextmanager, suppress
 
 from tests.support import ROOT
 
@@ -57,6 +59,42 @@ def running(count, *flags, state=None, **keywords):
     finally:
         for each in servers:
             each.kill()
+
+
+class Relay:
+    """Passes connections on to a server, and keeps what it has `seen`."""
+
+    def __init__(self, address):
+        self._door, self._sockets, self._silent, self.seen = socket.create_server(("127.0.0.1", 0)), [], set(), b""
+        self.address = f"127.0.0.1:{self._door.getsockname()[1]}"
+        threading.Thread(target=self._admit, args=[int(address.rpartition(":")[2])], daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for each in (self._door, *self._sockets):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+            each.close()
+
+    def fall_silent(self):
+        """On the connections so far."""
+        self._silent.update(self._sockets)
+
+    def _admit(self, port):
+        with suppress(OSError):
+            while True:
+                self._sockets += (ends := (self._door.accept()[0], socket.create_connection(("127.0.0.1", port))))
+                for each in (ends, ends[::-1]):
+                    threading.Thread(target=self._carry, args=each, daemon=True).start()
+
+    def _carry(self, source, target):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                self.seen += data
+                if source not in self._silent:
+                    target.sendall(data)
 
 
 def addresses(servers):

@@ -95,7 +95,7 @@ def test_every_type_and_odd_keys_come_back_and_the_library_reads_the_file(tmp_pa
         for key, array in zip(keys, arrays, strict=True):
             assert_same_bits(other.pull(key), array)
     with safetensors.safe_open(tmp_path / "c", "numpy") as file:
-        assert json.loads(file.metadata()["topocomm"])["version"] == 2
+        assert json.loads(file.metadata()["topocomm"])["version"] == 3
         assert_same_bits(file.get_tensor("#1/value"), arrays[0])
         assert_same_bits(file.get_tensor("int16/value"), arrays[keys.index("int16")])
 
@@ -124,7 +124,7 @@ def test_any_damage_is_refused_by_name_and_changes_nothing(good, data):
 def test_a_later_version_is_refused(tmp_path, monkeypatch):
     with kv.create() as store:
         with monkeypatch.context() as patch:
-            patch.setattr(checkpoint, "VERSION", 3)
+            patch.setattr(checkpoint, "VERSION", 4)
             store.save(tmp_path / "c")
         with pytest.raises(kv.CheckpointError, match="Upgrade topocomm"):
             store.load(tmp_path / "c")
@@ -177,3 +177,15 @@ def test_every_worker_hears_why_it_failed_and_the_previous_one_stays(tmp_path):
     for (full, missing), is_whole in on_ranks(on_a_full_disk, 2, str(tmp_path / "c")):
         assert ("File too large" in full, "c.missing" in missing, is_whole) == (True, True, True)
     assert os.listdir(tmp_path) == ["c"]
+
+
+def test_every_tensor_is_aligned_to_its_type(store, tmp_path):
+    types = ("u1", "f2", "c16", "f4", "i8")
+    store.init(list(types), [np.ones(3, each) for each in types])
+    store.init_table("table", 3, dtype="float16")
+    store.row_sparse_pull("table", row_ids=[1])
+    store.save(tmp_path / "c")
+    text = (tmp_path / "c").read_bytes()
+    tensors = json.loads(text[8 : (start := 8 + int.from_bytes(text[:8], "little"))])
+    del tensors["__metadata__"]
+    assert [(start + each["data_offsets"][0]) % (int(each["dtype"][1:]) // 8) for each in tensors.values()] == [0] * 8

@@ -65,7 +65,7 @@ def test_the_server_listens_where_the_workers_look(how):
     server = Server(bind=None, env=own)
     try:
         assert on_ranks(summing, 2, "dist_async", workers) == SUMMED
-        with kv.create("dist_async", servers=[f"127.0.0.1:{port}"]) as store:
+        with kv.create("dist_async", servers=[f"127.0.0.1:{port}"], resume=True) as store:
             assert store.pull("w").tolist() == [9, 8]
     finally:
         server.kill()
@@ -121,10 +121,9 @@ def failing_twice():
 
 
 @pytest.mark.parametrize(("restarts", "status", "pushes"), [(2, 0, [9, 9]), (1, 137, [9, 6])])
-def test_the_launcher_restarts_a_worker_and_keeps_the_others_going(emptied_servers, restarts, status, pushes):
+def test_the_launcher_restarts_a_worker_and_keeps_the_others_going(servers, create, restarts, status, pushes):
     launch = (sys.executable, "-m", "topocomm", "launch", "-n", 2, "--keep-going", "--max-restarts", restarts, "--")
-    servers, script = ",".join(emptied_servers()), f"import {__name__} as m; m.failing_twice()"
-    process = run("-c", script, prefix=launch, env={"TOPOCOMM_KV_SERVERS": servers})
+    process = run("-c", f"import {__name__} as m; m.failing_twice()", prefix=launch, env=servers)
     assert (process.returncode, process.stderr.count("Starting it again")) == (status, restarts)
-    with kv.create("dist_async", servers=servers) as store:
+    with create("servers", namespace=servers["TOPOCOMM_KV_NAMESPACE"], resume=True) as store:
         assert store.pull("w").tolist() == pushes

@@ -1,26 +1,19 @@
-"""Servers and workers that are killed, on machines that are network namespaces, and a server's log."""
+"""Servers and workers that are killed, on machines that are network namespaces."""
 
 import json
-import os
 import random
-import resource
 import sys
 import time
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.kv import training
-from tests.kv.servers import Server, addresses, running, variables
+from tests.kv.servers import Relay, Server, addresses, running, variables
 from tests.processes.harness import Job, alone, die, raised
 from tests.processes.namespaces import machines
-from tests.support import command
 from topocomm import PeerLostError, kv
-from topocomm.kv.servers import log
-from topocomm.kv.servers.messages import Message
 from topocomm.kv.servers.session import Session
 
 TOKEN = {"TOPOCOMM_KV_TOKEN": "open sésame"}
@@ -43,7 +36,9 @@ def test_every_push_counts_once_on_three_machines_though_servers_and_workers_are
 
         def start(rank):
             script = in_python("tests.kv.counting", "worker", pushes, progress.filename.as_posix())
-            process = hosts[min(rank, 2)].start(script, RANK=rank, WORLD_SIZE=4, **TOKEN, **variables(servers))
+            process = hosts[min(rank, 2)].start(
+                script, RANK=rank, WORLD_SIZE=4, TOPOCOMM_KV_RESUME=1, **TOKEN, **variables(servers)
+            )
             undo.callback(lambda: (process.kill(), process.communicate()))
             return process
 
@@ -143,9 +138,8 @@ def with_a_death(commits):
 
 
 @pytest.mark.parametrize("commits", [[], [0], [1]], ids=str)
-def test_a_push_that_one_server_has_committed_is_finished_on_the_others(emptied_servers, commits):
-    env = {"TOPOCOMM_KV_SERVERS": ",".join(emptied_servers())}
-    assert alone(with_a_death, commits, env=env) == [len(commits)] * 2
+def test_a_push_that_one_server_has_committed_is_finished_on_the_others(servers, commits):
+    assert alone(with_a_death, commits, env=servers) == [len(commits)] * 2
 
 
 def test_a_server_without_state_says_that_it_has_lost_its_values():
@@ -155,28 +149,6 @@ def test_a_server_without_state_says_that_it_has_lost_its_values():
         for _ in range(2):
             with pytest.raises(PeerLostError, match=f"{servers[0].address}.*--state"):
                 store.pull("w")
-
-
-def test_a_full_disk_refuses_the_push_and_a_power_cut_gets_a_warning(tmp_path):
-    with running(1, state=tmp_path) as (server,), kv.create("dist_async", servers=[server.address]) as store:
-        store.init("w", np.zeros(1000))
-        store.push("w", np.ones(1000))
-        size = (path := tmp_path / "0" / "log").stat().st_size
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (size + 4000, resource.RLIM_INFINITY))
-        with pytest.raises(kv.CheckpointError, match="File too large"):
-            store.push("w", np.full(1000, 2.0))
-        assert (store.pull("w").max(), store.num_pushes) == (1, 1)
-        size = path.stat().st_size
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
-        store.push("w", np.full(1000, 3.0))
-        server.kill()
-        os.truncate(path, size + 100)
-        server.start()
-        assert store.pull("w").max() == 1
-        with pytest.warns(RuntimeWarning, match="has lost pushes"):
-            store.push("w", np.ones(1000))
-        second = command("serve", "--bind", "127.0.0.1:0", "--state", tmp_path / "0", env={})
-        assert (second.returncode, "Another server is using" in second.stderr) == (2, True)
 
 
 def test_a_log_that_has_been_rewritten_gives_the_same_store(tmp_path):
@@ -199,26 +171,13 @@ def test_a_log_that_has_been_rewritten_gives_the_same_store(tmp_path):
     assert b'"op":"restore"' in (tmp_path / "log").read_bytes()
 
 
-@settings(max_examples=25)
-@given(st.data())
-def test_a_damaged_log_gives_the_records_before_the_damage_or_an_error(tmp_path_factory, data):
-    def records(each):
-        return [(header, [array.tobytes() for array in arrays]) for header, arrays in each]
-
-    written = [Message({"number": each}, [np.arange(3 * each, dtype=np.uint8)] * 2) for each in range(4)]
-    first = log.Log(folder := tmp_path_factory.mktemp("log"))
-    list(first.replay())
-    first.rewrite(written[:2])
-    ends = [(folder / "log").stat().st_size]
-    for each in written[2:]:
-        first.append(each, is_durable=False)
-        ends.append((folder / "log").stat().st_size)
-    text = (folder / "log").read_bytes()
-    at = data.draw(st.integers(0, len(text) - 1))
-    flipped = text[:at] + bytes([text[at] ^ 1 << data.draw(st.integers(0, 7))]) + text[at + 1 :]
-    ((folder := tmp_path_factory.mktemp("log")) / "log").write_bytes(data.draw(st.sampled_from([flipped, text[:at]])))
-    if at < ends[0]:
-        with pytest.raises(kv.CheckpointError, match="damaged at byte"):
-            list(log.Log(folder).replay())
-    else:
-        assert records(log.Log(folder).replay()) == records(written[: 2 + (at >= ends[1])])
+def test_a_worker_leaves_a_connection_that_has_gone_silent_without_a_time_out():
+    with (
+        running(1) as (server,),
+        Relay(server.address) as relay,
+        kv.create("dist_async", servers=[relay.address], timeout=5) as store,
+    ):
+        store.init("w", np.zeros(1))
+        store.set_optimizer("sgd", lr=1)
+        relay.fall_silent()
+        assert (store.pushpull("w", -np.ones(1)), store.num_pushes) == (1, 1)

@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.processes.harness import Job, alone, die, on_ranks, rank
+from tests.processes.harness import die, on_ranks, rank
 from tests.support import run, succeeded
 from topocomm import kv
 
@@ -22,11 +22,6 @@ def start(tmp_path):
         store.set_optimizer("sgd", lr=1)
         store.save(tmp_path / "c")
     return str(tmp_path / "c")
-
-
-@pytest.fixture
-def servers(emptied_servers):
-    return {"TOPOCOMM_KV_SERVERS": ",".join(emptied_servers())}
 
 
 def launched(function, ranks, *arguments, env):
@@ -83,36 +78,85 @@ def test_a_worker_that_exits_with_an_error_comes_back_without_undoing_anything(s
     assert launched(with_a_schedule, ranks, start, env=servers)[-1] >= 3 + 3 * (ranks - 1) / 6
 
 
-def one_run(path, crashes):
-    os.environ["TOPOCOMM_JOB"] = path
+def leaving_without_a_word():
+    store = kv.create("dist_async", staleness=0)
+    store.init("w", ONE)
+    if store.rank and is_first_start():
+        sys.exit(1)
+    for _ in range(1 if store.rank else 5):
+        store.push("w", ONE)
+    return store.num_pushes
+
+
+def test_the_launcher_tells_a_worker_that_has_ended_from_one_that_comes_back(env):
+    assert launched(leaving_without_a_word, 2, env=env) == [1, 5]
+
+
+def pretrained(stop, dies_at):
+    """Its rows start at random, as those of an unseeded script do."""
     with kv.create("dist_async", timeout=30) as store:
-        store.load(path)
-        found = [store.num_pushes, store.pull("w").item()]
+        store.init_table("t", 1)
+        store.set_optimizer("sgd", lr=1)
+        store.set_rows("t", np.float32([[100], [np.random.default_rng().random()]]), row_ids=[7, 8])
+        for step in range(store.num_pushes, stop):
+            if step == dies_at and is_first_start():
+                die()
+            store.push("t", -np.ones((1, 1), np.float32), row_ids=[7])
         store.barrier()
-        store.push("w", -ONE)
-        store.barrier()
-        if crashes:
-            store.save(path) if store.rank == 0 else None
-            store.barrier()
-            store.push("w", np.nan * ONE)
-            store.barrier()
-            die()
-        return found
+        return store.row_sparse_pull("t", row_ids=[7]).item()
 
 
-def run_thrice(path):
+def test_a_restarted_worker_keeps_the_trained_rows(servers):
+    assert launched(pretrained, 1, 10, 6, env=servers) == [110]
+
+
+def writing_rows_late():
+    with kv.create("dist_async", timeout=30) as store:
+        store.init_table("t", 1)
+        while rank() and store.row_sparse_pull("t", row_ids=[7], create=False) != 103:
+            time.sleep(0.01)
+        store.set_optimizer("sgd", lr=1)
+        for value in (100, 50, 100):
+            store.set_rows("t", np.float32([[value]]), row_ids=[7])
+        for _ in range(3):
+            store.push("t", -np.ones((1, 1), np.float32), row_ids=[7])
+        store.barrier()
+        found = store.row_sparse_pull("t", row_ids=[7]).item()
+        store.barrier()
+        # After its first push, the same call takes effect.
+        store.set_rows("t", np.float32([[100]]), row_ids=[7])
+        return found, store.row_sparse_pull("t", row_ids=[7]).item()
+
+
+def test_a_late_worker_skips_the_rows_of_its_set_up_and_says_so(env):
+    outcome = on_ranks(writing_rows_late, 2, env=env)
+    assert outcome == [[106, 100]] * 2
+    assert outcome.stderr.count("Worker 1 skips set_rows of 't'") == 1
+
+
+def test_a_resumed_job_keeps_what_it_has_trained_and_takes_the_settings_that_it_changes(create):
+    def run_once(rate):
+        with create("servers", namespace="resumed", resume=True) as store:
+            store.init_table("t", 1)
+            store.set_optimizer("sgd", lr=rate)
+            store.set_rows("t", np.float32([[100]]), row_ids=[7])
+            store.push("t", -np.ones((1, 1), np.float32), row_ids=[7])
+            store.set_learning_rate(0.5)
+            return store.row_sparse_pull("t", row_ids=[7]).item()
+
+    # The second run goes on at the rate that the first had come to.
+    assert [run_once(rate) for rate in (1, 1, 2, 1)] == [101, 101.5, 103.5, 104.5]
+
+
+def test_every_resumed_job_may_go_back_to_its_stores_own_checkpoint(create, tmp_path):
     found = []
-    for crashes in (True, False, False):
-        found.append(Job(one_run, 2, path, crashes).results())
-        # For the servers to see the connections close.
-        time.sleep(0.2)
-    return found[1:]
-
-
-def test_a_job_that_is_run_again_loads_its_checkpoint_and_counts_anew_once_it_has_ended_well(start, servers):
-    after_crash, after_end = alone(run_thrice, start, env=servers)
-    assert (after_crash[0][0], after_end) == (2, [[0, 2], [0, 2]])
-    assert {value for _, value in after_crash} <= {2, 3}
+    for number in range(3):
+        with create("servers", namespace="rolled back", resume=True) as store:
+            store.init("w", ONE)
+            store.load(tmp_path / "c") if number else store.save(tmp_path / "c")
+            found.append(store.pull("w").item())
+            store.push("w", np.nan * ONE)
+    assert found == [1, 1, 1]
 
 
 def loading_other_contents(path):

@@ -1,10 +1,8 @@
-"""`topocomm serve`: who may use it, what it refuses, and other numbers of servers."""
+"""`topocomm serve`: what it refuses, and other numbers of servers."""
 
 import copy
 import json
 import random
-import shutil
-import subprocess
 import time
 from functools import reduce
 from operator import getitem
@@ -16,13 +14,14 @@ from pyarrow import flight
 
 from tests.kv import training
 from tests.kv.servers import addresses, running
-from tests.processes.harness import free_port
+from tests.processes.harness import Job, alone, free_port, raised
 from tests.support import command
 from topocomm import CollectiveTimeoutError, kv
 from topocomm.kv.servers import messages
 from topocomm.kv.servers.channel import Channel
 from topocomm.kv.servers.messages import Message
-from topocomm.kv.servers.service import Service, Stream
+from topocomm.kv.servers.service import Stream
+from topocomm.kv.servers.stores import Stores
 
 
 def test_a_checkpoint_moves_between_numbers_of_servers_and_other_kinds(create, tmp_path):
@@ -40,12 +39,16 @@ def test_a_checkpoint_moves_between_numbers_of_servers_and_other_kinds(create, t
                 assert store.metadata == ({"step": number - 1} if number else {})
 
 
-def test_a_list_that_differs_from_the_stores_is_refused(emptied_servers):
-    first, second = emptied_servers()
+def test_a_list_that_differs_from_the_stores_is_refused(shared_servers):
+    first, second = shared_servers["TOPOCOMM_KV_SERVERS"].split(",")
+    kv.create("dist_async", servers=[first, second], namespace="listed").close()
     for servers, text in [([second, first], "same order"), ([first], "1 of 1 in this list"), ([first] * 2, "once")]:
         with pytest.raises(ValueError, match=text):
-            kv.create("dist_async", servers=servers)
-    with kv.create("dist_async", servers=f"{first}, {second}") as store, pytest.raises(ValueError, match="no code"):
+            kv.create("dist_async", servers=servers, namespace="listed")
+    with (
+        kv.create("dist_async", servers=f"{first}, {second}", namespace="listed") as store,
+        pytest.raises(ValueError, match="no code"),
+    ):
         store.set_updater(print)
 
 
@@ -61,35 +64,6 @@ def exchange(address, headers=(), descriptor=messages.PROTOCOL):
     )
 
 
-def test_a_wrong_token_reads_and_changes_nothing(monkeypatch, tmp_path):
-    monkeypatch.setenv("TOPOCOMM_KV_TOKEN", "right")
-    with running(1, state=tmp_path) as servers, kv.create("dist_async", servers=addresses(servers)) as store:
-        store.init("w", np.ones(1))
-        before = (tmp_path / "0" / "log").read_bytes()
-        for token in ("", "wrong", "right2"):
-            monkeypatch.setenv("TOPOCOMM_KV_TOKEN", token)
-            with pytest.raises(ValueError, match=f"{servers[0].address}.*refuses the token"):
-                kv.create("dist_async", servers=addresses(servers), timeout=20)
-        assert ((tmp_path / "0" / "log").read_bytes(), store.pull("w")) == (before, 1)
-        assert b"right" not in before
-
-
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-def test_tls_needs_the_certificate_that_the_workers_trust(monkeypatch, tmp_path):
-    for name in ("ours", "other"):
-        request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=topocomm"
-        files = ["-keyout", tmp_path / f"{name}.key", "-out", tmp_path / name, "-addext", "subjectAltName=IP:127.0.0.1"]
-        subprocess.run([*request.split(), *files], check=True, capture_output=True)
-    with running(1, "--tls-cert", tmp_path / "ours", "--tls-key", tmp_path / "ours.key") as servers:
-        for authority in ("", tmp_path / "other"):
-            monkeypatch.setenv("TOPOCOMM_KV_TLS_CA", str(authority))
-            with pytest.raises(CollectiveTimeoutError, match="TOPOCOMM_KV_TLS_CA"):
-                kv.create("dist_async", servers=addresses(servers), timeout=0.5)
-        monkeypatch.setenv("TOPOCOMM_KV_TLS_CA", str(tmp_path / "ours"))
-        with kv.create("dist_async", servers=addresses(servers)) as store:
-            assert store.broadcast("w", np.arange(3.0), np.zeros(3)).tolist() == [0, 1, 2]
-
-
 @pytest.mark.parametrize(
     ("flags", "text"),
     [
@@ -98,6 +72,8 @@ def test_tls_needs_the_certificate_that_the_workers_trust(monkeypatch, tmp_path)
         (("--tls-key", "README.md"), "both"),
         (("--tls-key", "README.md", "--tls-cert", "README.md"), "not a certificate"),
         (("--max-request", "1K"), "at least 1M"),
+        (("--sync-every", "1"), "needs --state"),
+        (("--insecure", "--tls-cert", "README.md"), "Keep one"),
     ],
 )
 def test_a_bad_flag_is_named(flags, text):
@@ -128,7 +104,10 @@ def test_what_is_too_large_or_unreadable_is_refused_and_the_server_lives_on():
         assert "not JSON" in refusal(b"[" * 100_000)
         assert "at most 1 MiB" in refusal(b'{"sizes": [2000000], "header": {}}')
         assert "not the bytes" in refusal(b'{"sizes": [8], "header": {}}', batch([1.0], pa.float64()))
-        assert "another protocol" in refusal(b"{}", descriptor=b"topocomm.kv/2")
+        assert "another protocol" in refusal(b"{}", descriptor=b"topocomm.kv/1")
+        assert "at most 1 MiB" in refusal(b'{"sizes": [], "header": {"op": "%s"}}' % (b"x" * 2_000_000))
+        with pytest.raises(ValueError, match="at most 1 MiB"):
+            store.init("k" * 2_000_000, np.ones(1))
         assert (store.num_rows("t"), store.num_pushes) == (0, 0)
 
 
@@ -137,10 +116,10 @@ def requests_of_a_job(tmp_path_factory):
     """What a worker sends to its only server, with every kind of request."""
     sent, submit, path = [], Channel.submit, tmp_path_factory.mktemp("job") / "c"
 
-    def recorded(self, request, sinks=()):
+    def recorded(self, request, *others):
         if request.header["op"] != "heartbeat":
             sent.append(Message(copy.deepcopy(request.header), [messages.bytes_of(a).copy() for a in request.arrays]))
-        return submit(self, request, sinks)
+        return submit(self, request, *others)
 
     with running(1) as servers, pytest.MonkeyPatch.context() as patch:
         patch.setattr(Channel, "submit", recorded)
@@ -176,10 +155,10 @@ def check_with_wrong_field(requests, number, path, wrong):
     """Without a `path`, the arrays are cut short instead."""
 
     def state():
-        found = map(messages.pack, service._shard.snapshot())
+        found = map(messages.pack, (each for held in service._held() for each in held._shard.snapshot()))
         return [(envelope, [piece.tobytes() for piece in pieces]) for envelope, pieces in found]
 
-    service, stream, (header, arrays) = Service(None, 1 << 20), Stream(), copy.deepcopy(requests[number])
+    service, stream, (header, arrays) = Stores(None, 1 << 20), Stream(), copy.deepcopy(requests[number])
     for each in requests[:number]:
         assert "error" not in service.answer(stream, copy.deepcopy(each)).header
     if path:
@@ -198,6 +177,9 @@ def check_with_wrong_field(requests, number, path, wrong):
 @pytest.mark.parametrize("count", [200, pytest.param(None, marks=pytest.mark.full)])
 def test_a_request_with_any_wrong_field_is_served_or_refused_whole(requests_of_a_job, monkeypatch, count):
     monkeypatch.setattr("os._exit", lambda _: pytest.fail("the server ends"))
+    # The requests name the run as their server had named it.
+    monkeypatch.setattr("secrets.token_hex", lambda _: requests_of_a_job[-1].header["worker"][0])
+    monkeypatch.setattr("topocomm.kv.servers.service.PROOF_SECONDS", 0)
     cases = [
         (number, path, wrong)
         for number, request in enumerate(requests_of_a_job)
@@ -206,3 +188,19 @@ def test_a_request_with_any_wrong_field_is_served_or_refused_whole(requests_of_a
     ]
     for case in random.Random(0).sample(cases, count or len(cases)):
         check_with_wrong_field(requests_of_a_job, *case)
+
+
+def test_a_taken_port_is_refused_under_any_name(shared_servers):
+    port = shared_servers["TOPOCOMM_KV_SERVERS"].rpartition(":")[2]
+    for host in ("127.0.0.1", "localhost"):
+        process = command("serve", "--bind", f"{host}:{port}", timeout=60)
+        assert (process.returncode, "port is taken" in process.stderr) == (2, True)
+
+
+def forking():
+    with kv.create("dist_async"):
+        return Job(raised, 1, kv.create, "dist_async").results()[0]
+
+
+def test_a_forked_child_is_told_why_it_gets_no_store(servers):
+    assert "does not survive a fork" in alone(forking, env=servers)

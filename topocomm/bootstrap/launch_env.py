@@ -5,6 +5,7 @@ import secrets
 import socket
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -38,6 +39,8 @@ class Job(NamedTuple):
     has_store: bool = True
     # Where rank 0 serves that store, if not at MASTER_ADDR and MASTER_PORT.
     address: str | None = None
+    # The same on all its machines, and after its launcher has restarted it. A later job may have it too.
+    name: str = ""
 
     @property
     def is_named(self) -> bool:
@@ -59,6 +62,8 @@ class _Launcher(NamedTuple):
     key: Callable[[], str]
     # A variable that only it sets, where others use the same names.
     mark: str = ""
+    # The variables that make a job's name, beside TOPOCOMM_JOB.
+    naming: tuple[str, ...] = ()
 
     @property
     def marks(self) -> list[str]:
@@ -94,10 +99,12 @@ def _torch_key() -> str:
 
 
 # A pod, a script or a person may have set these.
-_BY_HAND = _Launcher("RANK and WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", _torch_key)
+_BY_HAND = _Launcher(
+    "RANK and WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", _torch_key, naming=("MASTER_PORT",)
+)
 _WITH_STORE = (
     _BY_HAND._replace(name="topocomm launch", mark="TOPOCOMM_RESTARTS_LEFT"),
-    _BY_HAND._replace(name="torchrun", mark="TORCHELASTIC_RUN_ID"),
+    _BY_HAND._replace(name="torchrun", mark="TORCHELASTIC_RUN_ID", naming=("TORCHELASTIC_RUN_ID",)),
     _BY_HAND,
 )
 _OPEN_MPI = _Launcher(
@@ -107,15 +114,18 @@ _OPEN_MPI = _Launcher(
     "OMPI_COMM_WORLD_LOCAL_RANK",
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     _joined("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMIX_SERVER_TMPDIR"),
+    naming=("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
 )
 _HYDRA = _Launcher("Hydra", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", _hydra_proxy)
+_SLURM_STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
 _SRUN = _Launcher(
     "srun",
     "SLURM_PROCID",
     "SLURM_STEP_NUM_TASKS",
     "SLURM_LOCALID",
     "SLURM_STEP_TASKS_PER_NODE",
-    _joined("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
+    _joined(*_SLURM_STEP),
+    naming=_SLURM_STEP,
 )
 
 
@@ -156,6 +166,22 @@ def is_restart() -> bool:
 def will_be_restarted() -> bool:
     """Whether `topocomm launch` will do so if this rank fails."""
     return number("TOPOCOMM_RESTARTS_LEFT", 0) > 0
+
+
+def ended_ranks() -> list[int]:
+    """Those that `topocomm launch` has seen end, and will not start again."""
+    with suppress(OSError):
+        if path := variable("TOPOCOMM_ENDED_RANKS"):
+            return [int(each) for each in Path(path).read_bytes().split(b"\n")[:-1]]
+    return []
+
+
+def restarting_agent() -> str:
+    """Names the `torchrun` that has started this process, if that may restart the job. Its count of restarts misses
+    those that another machine has caused, and its id may be that of an earlier job."""
+    parents = Path(variable("TORCHELASTIC_ERROR_FILE") or "").parents
+    # The agent's own temporary folder holds attempt_N/RANK/error.json.
+    return str(parents[2]) if number("TORCHELASTIC_MAX_RESTARTS", 0) and len(parents) > 3 else ""
 
 
 def machine() -> str:
@@ -237,11 +263,11 @@ def _read(launcher: _Launcher) -> Job:
     # Only a launcher knows that it has started all the ranks in one place.
     local_size = None if launcher is _BY_HAND and local_size == size else local_size
     origin = _shown(launcher.rank, launcher.size, launcher.local_size)
-    return Job(launcher.name, rank, size, local_rank, local_size, _key(launcher), origin, launcher in _WITH_STORE)
+    job = Job(launcher.name, rank, size, local_rank, local_size, _key(launcher), origin, launcher in _WITH_STORE)
+    return job._replace(name=_joined("TOPOCOMM_JOB", *launcher.naming)())
 
 
 def _key(launcher: _Launcher) -> str:
-    # A server's stored state knows a job by this.
     return f"{'torchrun' if launcher in _WITH_STORE else launcher.name}/{launcher.key()}"
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from topocomm.cli import bench, doctor, launch, pick, plan, predict, report, serve, topo, tune
+from topocomm.cli import bench, doctor, launch, pick, plan, predict, report, serve, stores, topo, tune
 from topocomm.errors import CollectiveTimeoutError, PeerLostError, TopocommError
 from topocomm.text import printable
 from topocomm.version import VERSION
@@ -22,6 +22,7 @@ for command in (topo.topo, plan.plan, pick.pick, predict.predict, bench.bench, t
     app.command()(command)
 app.command(context_settings=launch.SETTINGS)(launch.launch)
 app.command()(serve.serve)
+app.command()(stores.stores)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,7 +1,9 @@
 """`topocomm serve`."""
 
 import ctypes
+import math
 import os
+import resource
 import signal
 import time
 from pathlib import Path
@@ -16,13 +18,17 @@ from topocomm.text import parse_size
 _DEFAULT_ADDRESS = "127.0.0.1:7000"
 _BIND_HELP = f"Where to listen. By default where TF_CONFIG or DMLC_* says, or else {_DEFAULT_ADDRESS}. Port 0 is any."
 _STATE_HELP = "Keep every acknowledged push here, so that the server can be restarted."
+_SYNC_HELP = "Acknowledge pushes before they are on the disk, and flush this often. A power cut loses those since."
+_INSECURE_HELP = "Allow traffic beyond loopback without TLS."
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def serve(
     bind: Annotated[str | None, typer.Option(metavar="HOST:PORT", help=_BIND_HELP)] = None,
     state: Annotated[Path | None, typer.Option(metavar="FOLDER", help=_STATE_HELP)] = None,
-    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Use TLS, with this certificate (PEM).")] = None,
+    sync_every: Annotated[float | None, typer.Option(metavar="SECONDS", help=_SYNC_HELP)] = None,
+    insecure: Annotated[bool, typer.Option("--insecure", help=_INSECURE_HELP)] = False,
+    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Use this certificate (PEM) for TLS.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="The certificate's private key (PEM).")] = None,
     max_request: Annotated[str, typer.Option(metavar="SIZE", help="Refuse a larger request or reply.")] = "4G",
 ) -> None:
@@ -30,40 +36,50 @@ def serve(
     from topocomm.kv import cluster, servers
 
     servers.require_extra()
-    token, most_bytes = config.variable("TOPOCOMM_KV_TOKEN"), parse_size(max_request)
+    secret, most_bytes = config.variable("TOPOCOMM_KV_TOKEN"), parse_size(max_request)
     address = (None if bind else cluster.address_of_server()) or cluster.Address.parse(
         bind or _DEFAULT_ADDRESS, "--bind", 0
     )
-    if not address.is_loopback and not token:
+    if not address.is_loopback and not secret:
         raise ArgumentError(
             f"Other machines could reach {address}, so it needs a token. Set TOPOCOMM_KV_TOKEN to the same secret for "
             "the servers and the workers."
         )
     if most_bytes < 1 << 20:
         raise ArgumentError(f"--max-request is {max_request}. It must be at least 1M.")
+    if sync_every is not None and not (state and 0 < sync_every < math.inf):
+        raise ArgumentError(f"--sync-every is {sync_every:g}. It must be above 0, and needs --state.")
+    if insecure and tls_cert:
+        raise ArgumentError("--insecure switches TLS off, and --tls-cert switches it on. Keep one.")
     if bool(tls_cert) != bool(tls_key):
         raise ArgumentError("TLS needs both --tls-cert and --tls-key.")
     tls = (_pem(tls_cert, "CERTIFICATE"), _pem(tls_key, "PRIVATE KEY")) if tls_cert and tls_key else None
     _keep_freed_memory()
 
-    import pyarrow
+    from topocomm.kv.servers import token
+    from topocomm.kv.servers.listener import Listener
+    from topocomm.kv.servers.log import Folder
+    from topocomm.kv.servers.stores import Stores
 
-    from topocomm.kv.servers.log import Log
-    from topocomm.kv.servers.service import Server, Service
-
-    service = Service(Log(state) if state else None, most_bytes)
+    if secret and not (tls or insecure or address.is_loopback):
+        tls = token.certificates(secret)[1:]
+    # Each store and each worker takes a descriptor.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    stores, signals = Stores(Folder(state) if state else None, most_bytes, sync_every is None), list[int]()
     for number in (signal.SIGINT, signal.SIGTERM):
-        # Every acknowledged push is in the log already, so there is nothing to finish.
-        signal.signal(number, lambda *_: os._exit(0))
-    try:
-        server = Server(service, address, token, tls)
-    except pyarrow.ArrowException:
-        causes = "The port is taken, or the address is not this machine's" + ", or the key does not fit" * bool(tls)
-        raise ArgumentError(f"Cannot listen on {address}. {causes}.") from None
-    print(f"listening on {address._replace(port=server.port)}", flush=True)
-    while True:
+        signal.signal(number, lambda received, _: signals.append(received))
+    listener = Listener(stores, address, secret, tls)
+    print(f"listening on {address._replace(port=listener.port)}", flush=True)
+    flushed = time.monotonic()
+    while not signals:
         # Not `pause`, which would sleep on if another thread had taken the signal.
-        time.sleep(0.2)
+        time.sleep(min(0.1, sync_every or 1))
+        if sync_every and time.monotonic() >= flushed + sync_every:
+            flushed = time.monotonic()
+            stores.flush()
+    stores.flush()
+    # Workers send again what has no reply, so there is nothing to finish.
+    os._exit(0)
 
 
 def _pem(path: Path, kind: str) -> bytes:

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
+from topocomm.core import _native
 from topocomm.errors import ArgumentError
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -28,6 +29,8 @@ class Supervisor:
         self._keeps_going, self._most_restarts, self._restarts = keeps_going, most_restarts, Counter[int]()
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._status, self._is_ending = 0, False
+        # A line for each rank that has ended for good, by which the others of an asynchronous store stop waiting.
+        self._ended = _native.anonymous_file()
         # The signals that end the ranks, each with its time.
         self._escalation: list[tuple[float, signal.Signals]] = []
 
@@ -40,6 +43,7 @@ class Supervisor:
             "TOPOCOMM_JOB": secrets.token_hex(16),
             "WORLD_SIZE": str(ranks),
             "LOCAL_WORLD_SIZE": str(ranks),
+            "TOPOCOMM_ENDED_RANKS": f"/proc/{os.getpid()}/fd/{self._ended}",
         }
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
         try:
@@ -113,6 +117,8 @@ class Supervisor:
         for rank, status in sorted(ended.items(), key=lambda each: each[1]):
             if status and not self._is_ending:
                 self._on_failure(rank, status)
+            if rank not in self._running:
+                os.write(self._ended, b"%d\n" % rank)
 
     def _on_failure(self, rank: int, status: int) -> None:
         how = (

@@ -4,6 +4,7 @@ import json
 import math
 import numbers
 import os
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -55,7 +56,7 @@ class Arguments:
         (taken,) = self.reader.matching([given], spec, (*ids.shape, *spec.shape), "value")
         return ids.reshape(-1), values.placed(taken, None).reshape(-1, spec.size)
 
-    def pushes(self, key: Any, value: Any, priority: Any, row_ids: Any) -> list[Push]:
+    def pushes(self, key: Any, value: Any, priority: Any, row_ids: Any, is_step: bool = False) -> list[Push]:
         pairs = paired(key, value, "value")
         priorities, every_ids = _one_for_each_key(key, priority, "priorities"), _ids_of_each_key(key, row_ids)
         specs, taken, urgency = dict[Key, Spec](), dict[Key, list[Any]](), dict[Key, int]()
@@ -64,6 +65,11 @@ class Arguments:
             urgency[name], own = whole_number("priority", own_priority), taken.setdefault(name, [])
             if not spec.is_float and self._backend.catalogue.rules.of(name).optimizer:
                 raise ArgumentTypeError(f"An optimizer needs floats, and cannot update {spec}.")
+            if spec.is_table and not is_step and self._backend.catalogue.rules.is_stepped(name):
+                raise ArgumentError(
+                    f"A torch optimizer trains the table {name!r}, so a push has no rule. Call the store's "
+                    "set_optimizer, or write rows with set_rows."
+                )
             self.has_sparse |= any(map(_is_sparse, given))
             if own_ids is not None:
                 own += map(self.rows, [self.table(name)] * len(given), given, _for_each(own_ids, len(given)))
@@ -128,7 +134,8 @@ class Arguments:
         return Pull(spec, [rows], ids, create)
 
 
-def table_spec(key: Key, dim: int, initializer: str, scale: float, seed: int, dtype: Any) -> Spec:
+def table_spec(key: Key, dim: int, initializer: str, scale: float, seed: int | None, dtype: Any) -> Spec:
+    seed = zlib.crc32(repr(key).encode()) if seed is None else seed
     check_choice("initializer", initializer, INITIALIZERS)
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
     check_choice("type of a table", name, _TABLE_TYPES)

@@ -1,6 +1,6 @@
 """What `dist_async` does alike in shared memory and on servers: waiting for other workers, and skipping repeats."""
 
-import os
+import logging
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,53 +9,58 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from topocomm import config
+from topocomm.bootstrap import launch_env
 from topocomm.bootstrap.shared_segment import wait_until
-from topocomm.errors import ArgumentError, MismatchError
+from topocomm.errors import ArgumentError, MismatchError, TopocommError
 from topocomm.kv import values
 from topocomm.kv.backend import Checked, NewManifest
-from topocomm.kv.catalogue import Catalogue, Change, listed_keys
+from topocomm.kv.catalogue import Catalogue, Change
 from topocomm.kv.checkpoint import Fetch, Manifest, Reader, Saved
+from topocomm.kv.history import Call
 from topocomm.kv.holders import HostSums
-from topocomm.kv.keys import VALUES, Array, Key, Pull, Push, Spec
+from topocomm.kv.keys import VALUES, Array, Edit, Key, Pull, Push, Spec
+from topocomm.kv.loading import Contents
 from topocomm.kv.progress import LastBarrier, Wait
-from topocomm.kv.repeats import Call, Position
+from topocomm.kv.set_up import SetUp
 from topocomm.text import plural
+
+_SETTERS = {
+    "optimizer": "set_optimizer",
+    "learning_rate": "set_learning_rate",
+    "compression": "set_gradient_compression",
+}
 
 
 class Membership(NamedTuple):
-    """What a worker learns as it joins. This run of `job` began at the catalogue's `first_version`.
+    """What a worker learns as it joins. Only a restarted worker has a `last_barrier`."""
 
-    `attempt` names the workers that have run since they were last all gone. Only a restarted worker has a
-    `last_barrier`.
-    """
-
-    job: str
-    attempt: str
     rank: int
     size: int
-    first_version: int
+    set_up: SetUp
     last_barrier: LastBarrier | None
 
 
-class NewKeys(NamedTuple):
-    """The contents of keys that are made or loaded. `change` takes the places where they have been put."""
-
-    keys: Sequence[Saved]
-    fetch: Fetch
-    change: Callable[[Iterable[int]], Change]
-    replaces: bool
+@contextmanager
+def after_the_push() -> Iterator[None]:
+    """Around the rest of a call whose push has been applied, so that nobody makes that again."""
+    try:
+        yield
+    except TopocommError as error:
+        text = str(error).removesuffix(" Nothing was changed.")
+        raise type(error)(f"The push counts, but its call could not be finished. {text}") from None
 
 
 class AsyncBackend(ABC):
     """The base of both back ends of `dist_async`."""
 
     def __init__(self, member: Membership, staleness: int | None, timeout: float, deterministic: bool) -> None:
-        self.rank, self.size, self._member = member.rank, member.size, member
+        self.rank, self.size, self._set_up, last = member
         self._staleness, self._timeout, self._sums = staleness, timeout, HostSums(deterministic)
-        last = member.last_barrier
-        self._position = Position(member.job, member.first_version, last and (last.number, self.pushes - last.pushes))
+        # A restarted worker passes the barriers of its set-up again, and then counts on from where it left off.
+        self._barriers, self._barriers_before_restart = 0, last.number if last else 0
         # Until the first barrier after a restarted worker's set-up.
         self._pushes_at_restart = None if last is None else self.pushes
+        self._pushes_at_start, self._warned_of = self.pushes, set[str]()
 
     def agree(self, call: str, check: Callable[[], tuple[Checked, str]]) -> Checked:
         return check()[0]
@@ -81,9 +86,7 @@ class AsyncBackend(ABC):
         while specs := missing():
             keys = [Saved(spec, {VALUES: "value"}) for spec in specs]
             try:
-                self._publish(
-                    NewKeys(keys, fetch, lambda at: {"kind": "add", "keys": listed_keys(specs, at)}, False), None
-                )
+                self._publish(Contents("add", keys, fetch, {}), None)
             except ArgumentError:
                 # Another worker may have made some of them meanwhile.
                 if missing() == specs:
@@ -94,72 +97,77 @@ class AsyncBackend(ABC):
                 f"init: this worker has {different[0]}, but the store has {found.get(different[0].key)}."
             )
 
-    def configure(self, change: Change, source: tuple[str, Manifest] | None = None) -> bool:
-        return self._publish_once(change, *(self._names_of("states", *source) if source else ([change], 1)))
+    def configure(self, change: Change) -> None:
+        if change["kind"] not in _SETTERS:
+            self._publish(change, None)
+        else:
+            self._publish_once(change, self._set_up.of_setting(change), _SETTERS[change["kind"]])
+
+    def edit(self, edit: Edit) -> int | None:
+        if (removed := self._edit(edit, self._set_up.of_edit(edit))) is None:
+            self._log_skipped(f"{edit.kind}_rows of {edit.spec.key!r}")
+        return removed
 
     def push(self, pushes: Sequence[Push], pulls: Sequence[Pull]) -> None:
         summed = [each._replace(values=[self._sums.total(each.values, None)]) for each in pushes]
         if self._staleness is not None:
             self._wait("staleness", self._staleness, "catch up")
-        self._position.count_push()
+        self._set_up.end()
+        self._barriers = max(self._barriers, self._barriers_before_restart)
         self._push(summed, pulls)
 
-    def pull(self, pulls: Sequence[Pull]) -> None:
-        self._position.count_read()
-        self._pull(pulls)
-
     def save(self, path: str, new_manifest: NewManifest) -> None:
-        self._position.count_read()
-        self._save(path, lambda rules: new_manifest(rules)._replace(saved_by=self._member.attempt))
+        self._save(path, lambda rules: new_manifest(rules)._replace(saved_by=self._set_up.signature))
 
     @contextmanager
     def reading(self, path: str) -> Iterator[tuple[Manifest, Fetch]]:
         with closing(Reader(path)) as reader:
             yield reader.manifest, reader.fetch
 
-    def load(self, path: str, manifest: Manifest, fetch: Fetch) -> None:
-        loaded = NewKeys(manifest.keys, fetch, manifest.to_change, True)
-        has_effect, log = self._publish_once(loaded, *self._names_of("load", path, manifest)), config.logger()
-        is_resuming = self._pushes_at_restart == self.pushes
-        if not has_effect:
-            text = "Worker %d does not load %r again, as its job has done so. A new TOPOCOMM_JOB would start anew."
-            (log.warning if is_resuming else log.info)(text, self.rank, path)
-        elif is_resuming and self.pushes:
+    def load(self, contents: Contents, path: str, manifest: Manifest) -> None:
+        name = f"the load of {path!r}"
+        if self._set_up.is_behind_the_job(manifest):
+            self._log_skipped(name, "its job has saved that, and has gone on")
+            return
+        has_effect = self._publish_once(contents, self._set_up.of_load(contents.kind, manifest), name)
+        if has_effect and contents.kind == "replace" and self._pushes_at_start == self.pushes > 0:
             text = "Worker %d has loaded %r. Its num_pushes is still %d, though the checkpoint may lack some of those."
-            log.warning(text, self.rank, path, self.pushes)
+            config.logger().warning(text, self.rank, path, self.pushes)
 
     def barrier(self) -> None:
         self._pass_barrier()
         if (pushes := self._pushes_at_restart) is not None and pushes < self.pushes:
             self._pushes_at_restart = None
             # It died just before a barrier, and its script has gone on after that one.
-            if self._awaited("was_there", self._position.barriers, pushes):
+            if self._awaited("was_there", self._barriers, pushes, []):
                 self._pass_barrier()
 
     def close(self, wait: bool) -> None:
-        # Also in a `finally` block, where nothing tells the store of the error.
-        error = sys.exception()
-        self._close(has_ended_well=error is None or (isinstance(error, SystemExit) and not error.code))
+        # A worker that closes during an exception may be restarted, which only its launcher can tell the others.
+        self._close(is_leaving=sys.exception() is None)
         self._sums.close()
 
     def _pass_barrier(self) -> None:
-        self._position.count_barrier()
-        self._wait("barrier", self._position.barriers, "reach the barrier")
+        self._barriers += 1
+        self._wait("barrier", self._barriers, "reach the barrier")
 
-    def _names_of(self, call: str, path: str, manifest: Manifest) -> tuple[list[Any], int]:
-        """For a late worker, the file may since have been saved anew by the others. It is still the same call."""
-        by_path = [call, os.path.realpath(path)]
-        return [[*by_path, manifest.checksum], by_path], 1 + (manifest.saved_by == self._member.attempt)
-
-    def _publish_once(self, change: Change | NewKeys, names: Sequence[Any], matching: int) -> bool:
-        self._position.previous, has_effect = self._publish(change, self._position.call(names, matching))
+    def _publish_once(self, change: Change | Contents, call: Call, name: str) -> bool:
+        self._set_up.version, has_effect = self._publish(change, call)
+        if not has_effect:
+            self._log_skipped(name)
         return has_effect
+
+    def _log_skipped(self, name: str, reason: str = "the store has had that call already") -> None:
+        """Before any push, the call would only have done the same again, which is worth no warning."""
+        level = logging.WARNING if name not in self._warned_of and self._has_been_pushed() else logging.INFO
+        config.logger().log(level, "Worker %d skips %s in its set-up, as %s.", self.rank, name, reason)
+        self._warned_of |= {name} if level == logging.WARNING else set()
 
     def _wait(self, wait: Wait, number: int, purpose: str, is_needless: Callable[[], bool] = bool) -> None:
         awaited: list[int] = []
 
         def is_over() -> bool:
-            awaited[:] = self._awaited(wait, number, self.pushes)
+            awaited[:] = self._awaited(wait, number, self.pushes, launch_env.ended_ranks())
             return not awaited or is_needless()
 
         wait_until(is_over, self._timeout, lambda: f"{plural('Worker', awaited)} did not {purpose}")
@@ -177,11 +185,15 @@ class AsyncBackend(ABC):
     def pushes(self) -> int: ...
 
     @abstractmethod
-    def _publish(self, change: Change | NewKeys, call: Call | None) -> tuple[int, bool]:
+    def _publish(self, change: Change | Contents, call: Call | None) -> tuple[int, bool]:
         """Makes the change unless the call is a repeat. Returns the version that has it, and whether that is new."""
 
     @abstractmethod
-    def _awaited(self, wait: Wait, number: int, pushes: int) -> list[int]:
+    def _edit(self, edit: Edit, call: Call | None) -> int | None:
+        """As `edit`. Whether the call is a repeat is decided together with its write."""
+
+    @abstractmethod
+    def _awaited(self, wait: Wait, number: int, pushes: int, ended: Sequence[int]) -> list[int]:
         """See `Progress.awaited`. For a barrier, it first tells the others that this worker is there."""
 
     @abstractmethod
@@ -189,8 +201,10 @@ class AsyncBackend(ABC):
         """Each push has one array, which is flat and in host memory."""
 
     @abstractmethod
-    def _pull(self, pulls: Sequence[Pull]) -> None: ...
+    def pull(self, pulls: Sequence[Pull]) -> None: ...
+    @abstractmethod
+    def _has_been_pushed(self) -> bool: ...
     @abstractmethod
     def _save(self, path: str, new_manifest: NewManifest) -> None: ...
     @abstractmethod
-    def _close(self, has_ended_well: bool) -> None: ...
+    def _close(self, is_leaving: bool) -> None: ...

@@ -4,20 +4,20 @@ It changes only by `Change`s, which are JSON, so that every worker and server ca
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from itertools import islice
 from typing import Any
 
 from topocomm.documents import Field
 from topocomm.errors import ArgumentError, UnknownKeyError
-from topocomm.kv.keys import MOST_KEYS, Key, Spec
+from topocomm.kv.history import Call, History
+from topocomm.kv.keys import MOST_KEYS, Key, Spec, key_in
 from topocomm.kv.optimizers import Optimizer
-from topocomm.kv.repeats import CallHistory
 from topocomm.kv.rules import Rule, Rules, Updater, compression_in, keys_in
 
-# Its `kind` names a method of `Catalogue`, and its `version` is the one that it leads to. `call` is for `CallHistory`.
+# Its `kind` names a method of `Catalogue`, and its `version` is the one that it leads to. `call` is for `History`.
 Change = dict[str, Any]
-_KINDS = ("add", "optimizer", "learning_rate", "compression", "forget_states", "replace")
+_KINDS = ("add", "optimizer", "learning_rate", "compression", "stepped", "states", "replace", "note")
 _RECENT_CHANGES = 1024
 _Step = Callable[[], None]
 
@@ -26,7 +26,7 @@ class Catalogue:
     """A key's place is where an asynchronous store keeps its values. A key that is loaded anew gets a new one."""
 
     def __init__(self) -> None:
-        self.version, self.rules, self.history = 0, Rules(), CallHistory()
+        self.version, self.rules, self.history = 0, Rules(), History()
         self.specs: dict[Key, Spec] = {}
         self.places: dict[Key, int] = {}
         self.metadata: dict[str, Any] = {}
@@ -69,7 +69,7 @@ class Catalogue:
     def _checked(self, change: Change) -> _Step:
         field = Field(change, "", ArgumentError)
         step, version = getattr(self, f"_{field['kind'].choice(_KINDS)}")(field), field["version"].integer(0, 2**62)
-        call, history = field["call"].optional(CallHistory.call_in), field["history"].optional(CallHistory.parse)
+        call, history = field["call"].optional(Call.parse), field["history"].optional(History.parse)
 
         def apply() -> None:
             step()
@@ -114,15 +114,36 @@ class Catalogue:
         compression = compression_in(change["compression"])
         return lambda: setattr(self.rules, "compression", compression)
 
-    def _forget_states(self, change: Field) -> _Step:
-        """With `rules`, it replaces the optimizers too."""
-        source, epoch = change["rules"].optional(Rules.parse) or self.rules, change["version"].value
+    def _stepped(self, change: Field) -> _Step:
+        """A torch optimizer begins to train a table. If it `is_new`, it does not go on from another's states."""
+        if (key := key_in(change["key"])) not in self.specs:
+            raise UnknownKeyError.of(key)
+        before = Rule() if change["is_new"].flag() else self.rules.stepped.get(key, Rule())
+        rule = before.with_optimizer(Optimizer.parse(change["optimizer"]), change["version"].value)
+        return lambda: self.rules.stepped.update({key: rule})
+
+    def _states(self, change: Field) -> _Step:
+        """The states begin an `epoch`, with what has been put beside the `keys`. With `rules`, it sets those too.
+
+        One that `is_partial` is only for those keys, which a torch optimizer trains.
+        """
+        rules, (_, places), epoch = self.rules, _keys_in(change), change["epoch"].integer(0, 2**62)
+        if any(self.places.get(key) != place for key, place in places.items()):
+            raise ArgumentError("Another worker has just loaded a checkpoint. The states were not loaded.")
+        source = change["rules"].optional(Rules.parse) or rules
+
+        def begun(of_keys: dict[Key, Rule], among: Container[Key]) -> dict[Key, Rule]:
+            return {key: rule._replace(epoch=epoch) for key, rule in of_keys.items() if key in among}
 
         def step() -> None:
-            self.rules.default = self.rules.default.with_optimizer(source.default.optimizer, 0)._replace(epoch=epoch)
-            self.rules.own = {key: rule._replace(epoch=epoch) for key, rule in source.own.items() if key in self.specs}
+            rules.default = rules.default.with_optimizer(source.default.optimizer, 0)._replace(epoch=epoch)
+            rules.own, rules.stepped = begun(source.own, self.specs), begun(source.stepped, self.specs)
 
-        return step
+        return (lambda: rules.stepped.update(begun(source.stepped, places))) if change["is_partial"].value else step
+
+    def _note(self, change: Field) -> _Step:
+        """It only adds its call to the history."""
+        return lambda: None
 
     def _replace(self, change: Field) -> _Step:
         (specs, places), rules = _keys_in(change), Rules.parse(change)

@@ -8,7 +8,7 @@ import json
 import math
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
@@ -18,18 +18,18 @@ import numpy as np
 
 from topocomm.documents import Field
 from topocomm.errors import CheckpointError, TopocommError
-from topocomm.kv.catalogue import Change, listed_keys
-from topocomm.kv.keys import ID, LAST_PUSH, MOST_KEYS, RESIDUALS, STATES, VALUES, Array, Spec
+from topocomm.kv.keys import ID, LAST_PUSH, MOST_KEYS, RESIDUALS, STATES, VALUES, Array, Key, Spec
 from topocomm.kv.rules import Rules
 from topocomm.runtime.arithmetic import DType
 
-FORMAT, VERSION = "topocomm.checkpoint", 2
+FORMAT, VERSION = "topocomm.checkpoint", 3
 CHUNK_BYTES = 16 << 20
 # The plane that stands for a table's ids.
 IDS = -1
 _START = b'{"__metadata__": {"sha256": "'
 # The safetensors library reads no longer header.
 _DIGITS, _MOST_HEADER_BYTES = 64, 100_000_000
+_ALIGNMENT = 64
 # Not every build of Python has a name for it.
 _O_TMPFILE = 0o20000000 | os.O_DIRECTORY
 
@@ -46,7 +46,7 @@ class Saved(NamedTuple):
 
     @property
     def parts(self) -> dict[int, str]:
-        """Its tensors, in the file's order."""
+        """The name of each of its tensors."""
         residuals = {RESIDUALS + slot: f"residual{slot}" for slot in range(self.residuals)}
         return {**({IDS: "ids"} if self.spec.is_table else {}), **self.planes, **residuals}
 
@@ -69,18 +69,20 @@ class Manifest(NamedTuple):
     metadata: dict[str, Any]
     has_values: bool = True
     sets_optimizer: bool = True
-    # The attempt of a `dist_async` job that has written it, and the checksum of a file that has been read.
+    # The `dist_async` worker that has written it, and the checksum of a file that has been read.
     saved_by: str | None = None
     checksum: str = ""
+    version: int = VERSION
+    # While it is being made: the only keys that it takes.
+    only: Collection[Key] | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Manifest":
         root = Field.parse(text, CheckpointError)
         version, rules = root.check_format(FORMAT, VERSION), Rules.parse(root)
         has_values, sets_optimizer = (version == 1 or root[name].flag() for name in ("has_values", "sets_optimizer"))
-        manifest = cls(
-            rules, [], dict(root["metadata"].value or {}), has_values, sets_optimizer, root["saved_by"].value
-        )
+        metadata, saved_by = dict(root["metadata"].value or {}), root["saved_by"].optional(Field.text)
+        manifest = cls(rules, [], metadata, has_values, sets_optimizer, saved_by, version=version)
         for each in root["keys"].elements(MOST_KEYS):
             planes = manifest.planes_of(spec := Spec.parse(each["spec"]))
             if version == 1:
@@ -99,12 +101,15 @@ class Manifest(NamedTuple):
 
     def add(self, spec: Spec, step: int, rows: int = 0, pushes: int = 0, residuals: int = 0) -> None:
         rows, pushes = (rows, pushes) if spec.is_table else (0, 0)
-        self.keys.append(Saved(spec, self.planes_of(spec), step, rows, pushes, residuals * self.has_values))
+        if self.only is None or spec.key in self.only:
+            self.keys.append(Saved(spec, self.planes_of(spec), step, rows, pushes, residuals * self.has_values))
 
-    def to_change(self, places: Iterable[int]) -> Change:
-        """The change that loads it."""
-        keys = listed_keys((each.spec for each in self.keys), places)
-        return {"kind": "replace", "keys": keys, **self.rules.to_dict(), "metadata": self.metadata}
+    def tensors(self) -> list[tuple[Saved, int]]:
+        """Each key with each plane, in the file's order. safetensors allows no gaps, so wide types first align all."""
+        found = [(saved, plane) for saved in self.keys for plane in saved.parts]
+        return (
+            found if self.version < 3 else sorted(found, key=lambda each: -each[0].type_and_shape(each[1])[0].itemsize)
+        )
 
     def text(self) -> str:
         keys = [
@@ -122,14 +127,13 @@ class Manifest(NamedTuple):
 def _tensors(manifest: Manifest) -> dict[str, Any]:
     """The header's entry for each tensor. safetensors has no complex128, so complex numbers have one more axis."""
     found, end = {}, 0
-    for saved in manifest.keys:
-        for plane, part in saved.parts.items():
-            dtype, shape = saved.type_and_shape(plane)
-            halves = 2 if dtype.kind == "c" else 1
-            sized = f"{dtype.kind.replace('c', 'f').upper()}{8 * dtype.itemsize // halves}"
-            name = {"b": "BOOL", "V": "BF16"}.get(dtype.kind, sized)
-            offsets = [end, end := end + math.prod(shape) * dtype.itemsize]
-            found[saved.name(part)] = {"dtype": name, "shape": [*shape, *[2] * (halves - 1)], "data_offsets": offsets}
+    for saved, plane in manifest.tensors():
+        dtype, shape = saved.type_and_shape(plane)
+        halves = 2 if dtype.kind == "c" else 1
+        sized = f"{dtype.kind.replace('c', 'f').upper()}{8 * dtype.itemsize // halves}"
+        entry = {"dtype": {"b": "BOOL", "V": "BF16"}.get(dtype.kind, sized), "shape": [*shape, *[2] * (halves - 1)]}
+        offsets = [end, end := end + math.prod(shape) * dtype.itemsize]
+        found[saved.name(saved.parts[plane])] = entry | {"data_offsets": offsets}
     return found
 
 
@@ -143,13 +147,13 @@ def contents(manifest: Manifest, chunks_of: Callable[[Saved, int], Iterable[Arra
         rest = f'{"0" * _DIGITS}", "topocomm": {text}}}{"," * (tensors != "{}")}{tensors[1:]}'.encode()
     except ValueError as error:
         raise CheckpointError(f"A key cannot be written to a checkpoint: {error}. Nothing was written.") from None
-    header = _START + rest + b" " * (-(len(_START) + len(rest)) % 8)
+    header = _START + rest + b" " * (-(len(_START) + len(rest) + 8) % _ALIGNMENT)
     if len(header) > _MOST_HEADER_BYTES:
         raise CheckpointError(
             f"The list of {len(manifest.keys):,} keys would take {len(header):,} bytes, and safetensors reads at most "
             f"{_MOST_HEADER_BYTES:,}. Use fewer keys or shorter names. Nothing was written."
         )
-    chunks = (each for saved in manifest.keys for plane in saved.parts for each in chunks_of(saved, plane))
+    chunks = (each for tensor in manifest.tensors() for each in chunks_of(*tensor))
     data = (np.ascontiguousarray(each).reshape(-1).view(np.uint8) for each in chunks)
     return chain([len(header).to_bytes(8, "little") + header], data)
 

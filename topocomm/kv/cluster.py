@@ -13,6 +13,7 @@ from topocomm.errors import ArgumentError, ArgumentTypeError
 from topocomm.text import listing
 
 MOST_SERVERS, MOST_WORKERS = 256, 4096
+DEFAULT_NAMESPACE = "default"
 _ADDRESS = re.compile(r"(?P<host>[\w.-]+|\[[0-9A-Fa-f:.]+\]):(?P<port>\d{1,5})", re.ASCII)
 _TF_WORKERS, _TF_ROLES = ("chief", "master", "worker"), ("chief", "master", "worker", "ps", "evaluator")
 _DMLC_RANKS = ("DMLC_WORKER_ID", "DMLC_RANK", "DMLC_TASK_ID")
@@ -63,6 +64,15 @@ def listed_servers(given: object) -> list[Address]:
     if not 1 <= len(found) <= MOST_SERVERS:
         raise ArgumentError(f"{origin} lists {len(found)} servers. List from 1 to {MOST_SERVERS}.")
     return [Address.parse(each, origin) for each in found]
+
+
+def checked_namespace(name: object, origin: str, is_numbered: bool = False) -> str:
+    """Only the names that topocomm gives to a script's further stores are numbered, as in `default#2`."""
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f"{origin} is {name!r}. Pass a string.")
+    if not 0 < len(name) <= 200 + 20 * is_numbered or not name.isprintable() or ("#" in name and not is_numbered):
+        raise ArgumentError(f"{origin} is {name[:60]!r}. It must be 1 to 200 printable characters, with no #.")
+    return name
 
 
 def of_worker(has_servers: bool) -> Cluster:
@@ -152,6 +162,7 @@ def _from_tf_config() -> Cluster | None:
         _key(addresses[0]),
         "TF_CONFIG",
         address=str(addresses[0]),
+        name=_key(addresses[0]),
     )
     return Cluster("TF_CONFIG", job, servers, len(servers))
 
@@ -177,7 +188,8 @@ def _from_dmlc(launched: Job | None) -> Cluster | None:
         raise ArgumentError(f"DMLC_* makes this worker {rank} of {size}. They count from 0, up to {MOST_WORKERS}.")
     root = _dmlc_root()
     local_rank, local_size = (rank, size) if root.is_loopback else (0, 1)
-    job = Job("DMLC_*", rank, size, local_rank, local_size, _key(root), f"DMLC_NUM_WORKER={size}", address=str(root))
+    job = Job("DMLC_*", rank, size, local_rank, local_size, _key(root), f"DMLC_NUM_WORKER={size}")
+    job = job._replace(address=str(root), name=job.key)
     return Cluster("DMLC_*", job, [root] if server_count == 1 else [], server_count)
 
 

@@ -63,14 +63,14 @@ class Dense:
         else:
             value.counts[owner := self._load.index(min(self._load))] = size
             self._load[owner] += size
-        self.set_states(value, states, step)
+        value.states, value.step = self.owned_states(value, states), step
         self.values[spec.key] = value
         return value
 
-    def set_states(self, value: Value, states: Sequence[Any], step: int) -> None:
+    def owned_states(self, value: Value, states: Sequence[Any]) -> list[list[Any]]:
+        """Each member's part of whole states."""
         places = self.holders.places.items() if states else ()
-        value.states = [[values.copied(each[value.owned(rank)], device) for each in states] for rank, device in places]
-        value.step = step
+        return [[values.copied(each[value.owned(rank)], device) for each in states] for rank, device in places]
 
     def following(self, key: Key, rules: Rules) -> Value:
         """A key's value. Its optimizer's states are dropped if it has been given an optimizer that cannot use them."""
@@ -131,7 +131,7 @@ class Dense:
             yield bucket
 
     def _push_alone(self, push: Push, rules: Rules) -> None:
-        (spec, given, _), (device,) = push, self.holders.devices
+        (spec, given, *_), (device,) = push, self.holders.devices
         value, rule = self.following(spec.key, rules), rules.of(spec.key)
         if compression := rules.compression_of(spec):
             # Those of devices or workers that push no more.

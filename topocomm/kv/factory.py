@@ -1,10 +1,9 @@
 """`create`: the kinds of store, and MXNet's variables."""
 
-import hashlib
-import itertools
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from topocomm import config
@@ -14,10 +13,10 @@ from topocomm.bootstrap.shared_segment import SharedSegment
 from topocomm.communicator import local, process
 from topocomm.config import Config, TreeSearch
 from topocomm.devices import Device
-from topocomm.errors import ArgumentError
+from topocomm.errors import ArgumentError, ArgumentTypeError
 from topocomm.kv import cluster
 from topocomm.kv.backend import Backend
-from topocomm.kv.cluster import Address
+from topocomm.kv.cluster import DEFAULT_NAMESPACE, Address, Cluster
 from topocomm.kv.holders import Holders
 from topocomm.kv.servers import require_extra
 from topocomm.kv.shared_memory import SharedMemoryBackend
@@ -33,7 +32,8 @@ KINDS = ("local", "device", "nccl", "dist_sync", "dist_device_sync", "dist_async
 _ALIASES = {"dist": "dist_sync", "dist_sync_device": "dist_device_sync"}
 _ARRAY_BOUND = 10_000_000
 
-_shared_stores = itertools.count()
+# How many unnamed stores this process has made, for each list of servers and each TOPOCOMM_KV_NAMESPACE.
+_unnamed = Counter[tuple[object, ...]]()
 
 
 def create(
@@ -48,17 +48,26 @@ def create(
     engine: str | None = None,
     staleness: int | None = None,
     servers: Sequence[str] | str | None = None,
+    namespace: str | None = None,
+    resume: bool | None = None,
 ) -> KVStore:
     """A store of the kind `local`, `device`, `nccl`, `dist_sync`, `dist_device_sync` or `dist_async`.
 
     `devices` are the GPUs of a `device` or `nccl` store; by default, those of its first push. `device` is the GPU of a
     `dist_device_sync` worker, as for `init`. With `staleness`, a `dist_async` worker is never more than that many
     pushes ahead of another when it starts one. With `servers`, each a `HOST:PORT` of `topocomm serve`, those hold its
-    values. The other arguments are those of a communicator.
+    values, under a `namespace`. If that holds another run's values, `resume` must say whether to go on with them or
+    to start empty. The other arguments are those of a communicator.
     """
     check_choice("kind of store", name := _ALIASES.get(name, name) if isinstance(name, str) else name, KINDS)
     if staleness is not None and (name != "dist_async" or whole_number("staleness", staleness) < 0):
         raise ArgumentError(f"staleness is {staleness}. It is 0 or more, and only for dist_async.")
+    if name != "dist_async" and (namespace is not None or resume is not None):
+        raise ArgumentError(
+            f"namespace and resume are for dist_async. A {name} store shares nothing, and starts empty."
+        )
+    if not isinstance(resume, bool | None):
+        raise ArgumentTypeError(f"resume is {resume!r}. Pass True or False.")
     if devices is not None and name.startswith("dist"):
         raise ArgumentError(f"devices is for a store of one process. Each worker of {name} has one device.")
     if device is not None and str(device) != "cpu" and name != "dist_device_sync":
@@ -73,7 +82,7 @@ def create(
             f"{'TOPOCOMM_KV_SERVERS' if servers is None else 'servers'}."
         )
     if name == "dist_async":
-        backend = _asynchronous(listed, configured, staleness)
+        backend = _asynchronous(listed, namespace, resume, configured, staleness)
     elif name.startswith("dist"):
         backend = _distributed(configured, "cpu" if name == "dist_sync" else device, topology)
     else:
@@ -106,15 +115,39 @@ def _distributed(configured: Config, device: Device | None, topology: Topology |
     return SyncBackend(Workers(hosts), Holders(held), None, configured.deterministic)
 
 
-def _asynchronous(listed: Sequence[Address], configured: Config, staleness: int | None) -> Backend:
+def _asynchronous(
+    listed: Sequence[Address], namespace: str | None, resume: bool | None, configured: Config, staleness: int | None
+) -> Backend:
     found = cluster.of_worker(has_servers=bool(listed))
     if listed and found.source == "TF_CONFIG" and found.servers and list(found.servers) != listed:
         raise ArgumentError("TF_CONFIG has other servers than those that were listed. Keep one of the two lists.")
-    if servers := listed or found.servers:
+    servers, settings = listed or found.servers, (staleness, configured.timeout, configured.deterministic)
+    with _namespace(servers, namespace) as name:
+        if not servers:
+            return _in_shared_memory(found, name, *settings)
         require_extra()
         from topocomm.kv.servers.remote import RemoteBackend
+        from topocomm.kv.servers.session import Destination
 
-        return RemoteBackend(servers, found.job, staleness, configured.timeout, configured.deterministic)
+        if resume is None and config.variable("TOPOCOMM_KV_RESUME"):
+            resume = config.switch("TOPOCOMM_KV_RESUME", False)
+        return RemoteBackend(Destination(servers, name, resume), found, *settings)
+
+
+@contextmanager
+def _namespace(servers: Sequence[Address], given: str | None) -> Iterator[str]:
+    """A script's unnamed stores are numbered. One that could not be made does not count."""
+    if given is not None:
+        yield cluster.checked_namespace(given, "namespace")
+        return
+    name = cluster.checked_namespace(
+        config.variable("TOPOCOMM_KV_NAMESPACE") or DEFAULT_NAMESPACE, "TOPOCOMM_KV_NAMESPACE"
+    )
+    yield f"{name}#{earlier + 1}" if (earlier := _unnamed[*servers, name]) else name
+    _unnamed[*servers, name] += 1
+
+
+def _in_shared_memory(found: Cluster, name: str, staleness: int | None, timeout: float, deterministic: bool) -> Backend:
     if found.server_count:
         raise ArgumentError(
             f"DMLC_NUM_SERVER is {found.server_count}, but topocomm has no scheduler to find the servers. List their "
@@ -127,11 +160,10 @@ def _asynchronous(listed: Sequence[Address], configured: Config, staleness: int 
             f"Without servers, dist_async keeps its values in the memory of one machine's workers, but with {origin} "
             "there are processes beyond those. Start `topocomm serve`, and list the servers in TOPOCOMM_KV_SERVERS."
         )
-    segment = SharedSegment(name := f"{job.key}/store/{next(_shared_stores)}", job.rank, job.size, configured.timeout)
+    segment = SharedSegment(f"{job.key}/store/{name}", job.rank, job.size, timeout)
     try:
-        attempt = hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:24]
-        with waiting_for(job, configured.timeout):
-            return SharedMemoryBackend(segment, attempt, staleness, configured.timeout, configured.deterministic)
+        with waiting_for(job, timeout):
+            return SharedMemoryBackend(segment, staleness, timeout, deterministic)
     except BaseException:
         segment.close()
         raise

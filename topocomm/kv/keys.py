@@ -3,13 +3,16 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from topocomm.documents import Field
 from topocomm.errors import ArgumentError, ArgumentTypeError
 from topocomm.runtime.arithmetic import TYPE_NAMES, DType, named_type
+
+if TYPE_CHECKING:
+    from topocomm.kv.optimizers import Optimizer
 
 Key = int | str
 Array = np.ndarray[Any, Any]
@@ -73,11 +76,15 @@ class Spec(NamedTuple):
 
 
 class Push(NamedTuple):
-    """What is pushed to one key: an array from each device, or for a table one array, in which no id repeats."""
+    """What is pushed to one key: an array from each device, or for a table one array, in which no id repeats.
+
+    The step of a torch optimizer brings its current settings as `optimizer`.
+    """
 
     spec: Spec
     values: list[Any]
     ids: Array | None = None
+    optimizer: "Optimizer | None" = None
 
 
 class Pull(NamedTuple):
@@ -92,8 +99,8 @@ class Pull(NamedTuple):
 class Edit(NamedTuple):
     """A write to a key that is not a push. No id repeats.
 
-    `set` has the rows' values in `planes`. `states` has the optimizer's, with its step in `number`. `delete` has only
-    ids. `evict` removes the rows that have been idle for `number` pushes.
+    `set` has the rows' values in `planes`. `delete` has only ids. `evict` removes the rows that have been idle for
+    `number` pushes. `states` has the optimizer's planes and its step, and is only in servers' logs of version 1.
     """
 
     kind: Literal["set", "states", "delete", "evict"]

@@ -17,7 +17,8 @@ _COMMON = {"weight_decay": 0.0, "rescale_grad": 1.0, "clip_gradient": 0.0, "like
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "sgd": {"learning_rate": 1e-3, "momentum": 0.0, "dampening": 0.0, "nesterov": False},
     "adagrad": {"learning_rate": 1e-2, "lr_decay": 0.0, "initial_accumulator_value": 0.0, "eps": 1e-10},
-    "adam": {"learning_rate": 1e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "decoupled_weight_decay": False},
+    "adam": {"learning_rate": 1e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "decoupled_weight_decay": False}
+    | {"like_dense_adam": False},
 }
 _ALIASES = {"lr": "learning_rate", "wd": "weight_decay", "epsilon": "eps"}
 # On the host an update goes by blocks, so that its several passes stay in the cache.
@@ -113,4 +114,5 @@ class Optimizer(NamedTuple):
         root = math.sqrt(1 - beta2**step)
         rate = self.settings["learning_rate"] * root / (1 - beta1**step)
         # SparseAdam and MXNet add eps before the correction of the bias, and torch's Adam after it.
-        return rate * (mean / (xp.sqrt(square) + eps * (1 if is_sparse or self.settings["like_mxnet"] else root)))
+        is_before = (is_sparse and not self.settings["like_dense_adam"]) or self.settings["like_mxnet"]
+        return rate * (mean / (xp.sqrt(square) + eps * (1 if is_before else root)))

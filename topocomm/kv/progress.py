@@ -1,6 +1,6 @@
 """How far each worker of `dist_async` has come, and so whom another must wait for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -37,6 +37,11 @@ class Progress:
             self.clocks[rank] = min(self.clocks[others], default=self.clocks[rank])
         self.has_joined[rank], self.will_restart[rank] = 1, will_restart
         return last if is_restarted else None
+
+    def note_ended(self, ranks: Iterable[int]) -> None:
+        """Nobody waits for these any more, once they are gone."""
+        for rank in (each for each in ranks if each < len(self.clocks)):
+            self.has_joined[rank], self.will_restart[rank] = 1, 0
 
     def reach_barrier(self, rank: int, number: int, pushes: int) -> None:
         """A restarted worker passes the barriers of its set-up again, and those have been counted."""

@@ -51,10 +51,13 @@ class Rule(NamedTuple):
 
 
 class Rules:
-    """A store's compression, the rules of the keys that have their `own`, and the `default` for all the others."""
+    """A store's compression, the rules of the keys that have their `own`, and the `default` for all the others.
+
+    A table that gets no rule from either may be `stepped` by a torch optimizer, whose settings come with each push.
+    """
 
     def __init__(self) -> None:
-        self.default, self.own = Rule(), dict[Key, Rule]()
+        self.default, self.own, self.stepped = Rule(), dict[Key, Rule](), dict[Key, Rule]()
         self.compression: Compression | None = None
 
     @property
@@ -62,7 +65,21 @@ class Rules:
         return not (self.default.optimizer or self.default.updater or self.own or self.compression)
 
     def of(self, key: Key) -> Rule:
-        return self.own.get(key, self.default)
+        return self.stepped[key] if self.is_stepped(key) else self.own.get(key, self.default)
+
+    def is_set(self, key: Key) -> bool:
+        """Whether the store has been given an optimizer or an updater for this key."""
+        return bool((rule := self.own.get(key, self.default)).optimizer or rule.updater)
+
+    def is_stepped(self, key: Key) -> bool:
+        return key in self.stepped and not self.is_set(key)
+
+    def for_push(self, key: Key, optimizer: Optimizer | None) -> Rule:
+        """Another worker may just have changed the kind of optimizer, and the states are then that one's."""
+        rule = self.of(key)
+        if optimizer is None or self.is_set(key) or (rule.optimizer and rule.states != optimizer.states):
+            return rule
+        return rule._replace(optimizer=optimizer)
 
     def compression_of(self, spec: Spec) -> Compression | None:
         return self.compression if spec.is_float and not spec.is_table else None
@@ -81,7 +98,15 @@ class Rules:
             entry = listed(rule)
             groups.setdefault(json.dumps(entry), entry | {"keys": []})["keys"].append(key)
         compression = self.compression and self.compression._asdict()
-        return {**listed(self.default), "optimizers": list(groups.values()), "compression": compression}
+        stepped = [
+            listed(rule) | {"key": key} for key, rule in self.stepped.items() if with_epochs or self.is_stepped(key)
+        ]
+        return {
+            **listed(self.default),
+            "optimizers": [*groups.values()],
+            "stepped": stepped,
+            "compression": compression,
+        }
 
     @classmethod
     def parse(cls, field: Field) -> "Rules":
@@ -93,6 +118,7 @@ class Rules:
         rules.default, rules.compression = rule_in(field), compression_in(field["compression"])
         for group in field["optimizers"].elements(MOST_KEYS):
             rules.own |= dict.fromkeys(keys_in(group["keys"]), rule_in(group))
+        rules.stepped = {key_in(each["key"]): rule_in(each) for each in field["stepped"].elements(MOST_KEYS)}
         return rules
 
 

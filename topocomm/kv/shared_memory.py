@@ -1,9 +1,7 @@
 """`dist_async` on one machine: every key is a table in shared memory, and each worker updates it itself."""
 
-import atexit
 import ctypes
-import os
-import sys
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,14 +12,16 @@ from topocomm.bootstrap.shared_segment import SharedSegment, wait_until
 from topocomm.errors import ArgumentError, MismatchError
 from topocomm.kv import checkpoint, journal, values
 from topocomm.kv.arena import Arena, Counters
-from topocomm.kv.asynchronous import AsyncBackend, Membership, NewKeys
+from topocomm.kv.asynchronous import AsyncBackend, Membership, after_the_push
 from topocomm.kv.backend import NewManifest
 from topocomm.kv.catalogue import Catalogue, Change
-from topocomm.kv.checkpoint import IDS, Fetch, Saved
-from topocomm.kv.keys import LAST_PUSH, RESIDUALS, STATES, VALUES, Array, Edit, Key, Pull, Push, Spec
+from topocomm.kv.checkpoint import IDS, Saved
+from topocomm.kv.history import Call
+from topocomm.kv.keys import LAST_PUSH, RESIDUALS, VALUES, Array, Edit, Key, Pull, Push, Spec
+from topocomm.kv.loading import Contents
 from topocomm.kv.progress import COUNTERS, Progress, Wait
-from topocomm.kv.repeats import Call
 from topocomm.kv.rules import Rules
+from topocomm.kv.set_up import SetUp
 from topocomm.kv.shared_catalogue import SharedCatalogue
 from topocomm.kv.table import Table
 from topocomm.runtime.flat import HostFlat
@@ -37,28 +37,27 @@ class SharedMemoryBackend(AsyncBackend):
 
     runs_updaters = True
 
-    def __init__(
-        self, segment: SharedSegment, attempt: str, staleness: int | None, timeout: float, deterministic: bool
-    ) -> None:
+    def __init__(self, segment: SharedSegment, staleness: int | None, timeout: float, deterministic: bool) -> None:
         self._segment, self._first_span, size = segment, GrowableMapping(segment.memory), segment.size
-        address = self._first_span.reach(ctypes.sizeof(Counters) + 8 * (count := 2 + (2 + COUNTERS) * size))
+        address = self._first_span.reach(ctypes.sizeof(Counters) + 8 * (count := 3 + (2 + COUNTERS) * size))
         words = HostFlat().at(address + ctypes.sizeof(Counters), count, np.dtype(np.int64), None)
         if words[1] not in (0, size):
             raise MismatchError(f"This worker is one of {size}, but the running ones are {words[1]}.")
         # Each worker's pushes, and then each one's other writes.
         words[1], self._writes, self._allocated = size, words[2 : 2 + 2 * size], Counters.from_address(address)
-        self._progress = progress = Progress(words[2 + 2 * size :].reshape(COUNTERS, size), segment.is_alive)
+        self._progress = progress = Progress(words[2 + 2 * size : -1].reshape(COUNTERS, size), segment.is_alive)
         self._forget_tables()
         self._log = SharedCatalogue(segment.memory, words[:1], lambda: self._arena.new_span(), self._forget_tables)
         # What an unfinished write of this rank has left must be undone before the next one takes its number.
-        last_barrier = progress.join(segment.rank, will_restart := launch_env.will_be_restarted())
+        last_barrier = progress.join(segment.rank, launch_env.will_be_restarted())
         self._must_recover = last_barrier is not None
         self._is_in_updater = False
-        super().__init__(
-            Membership("", attempt, segment.rank, size, 0, last_barrier), staleness, timeout, deterministic
-        )
-        if will_restart:
-            atexit.register(self._leave_at_exit, os.getpid())
+        # The last word tells this store from all others.
+        segment.lock(_CATALOGUE_LOCK)
+        words[-1] = words[-1] or 1 + secrets.randbits(62)
+        segment.unlock_all()
+        set_up = SetUp(f"{words[-1]:x}", "", 0, segment.rank)
+        super().__init__(Membership(segment.rank, size, set_up, last_barrier), staleness, timeout, deterministic)
 
         def absent() -> list[int]:
             return list(np.flatnonzero(progress.has_joined == 0).tolist())
@@ -78,12 +77,11 @@ class SharedMemoryBackend(AsyncBackend):
     def refresh(self) -> None:
         pass
 
-    def edit(self, edit: Edit) -> int:
-        with self._writing([edit.spec], counter := self.size + self.rank) as ((table,), _):
-            if edit.kind in ("set", "states"):
-                planes = (VALUES, LAST_PUSH) if edit.kind == "set" else STATES[: len(edit.planes)]
-                journal.begin(table, table.rows_of(edit.ids, create=True), planes, self._writes, counter)
-            return table.edit(edit)
+    def pull(self, pulls: Sequence[Pull]) -> None:
+        for spec, outputs, ids, create in pulls:
+            with self._locked([spec]) as ((table,), _):
+                for out in outputs:
+                    values.copy(out, table.plane(VALUES)) if ids is None else table.read(ids, create, out)
 
     def row_ids(self, spec: Spec) -> Array:
         with self._locked([spec]) as ((table,), _):
@@ -93,34 +91,48 @@ class SharedMemoryBackend(AsyncBackend):
         with self._locked([spec]) as ((table,), _):
             return int(table.header.rows)
 
-    def _close(self, has_ended_well: bool) -> None:
-        atexit.unregister(self._leave_at_exit)
-        self._progress.will_restart[self.rank] *= not has_ended_well
+    def _close(self, is_leaving: bool) -> None:
+        self._progress.note_ended([self.rank] * is_leaving)
         self._segment.close()
         self._forget_tables()
 
-    def _leave_at_exit(self, pid: int) -> None:
-        if os.getpid() == pid and not hasattr(sys, "last_value"):
-            self._progress.will_restart[self.rank] = 0
+    def _has_been_pushed(self) -> bool:
+        return bool(self._writes[: self.size].any())
 
-    def _publish(self, change: Change | NewKeys, call: Call | None) -> tuple[int, bool]:
-        replaces = isinstance(change, NewKeys) and change.replaces
-        with self._locked(None if replaces else [], with_catalogue=True):
+    def _edit(self, edit: Edit, call: Call | None) -> int | None:
+        with self._writing([edit.spec], counter := self.size + self.rank, with_catalogue=bool(call)) as ((table,), _):
+            if self.catalogue.history.repeated_by(call):
+                return None
+            if edit.kind == "set":
+                journal.begin(table, table.rows_of(edit.ids, create=True), (VALUES, LAST_PUSH), self._writes, counter)
+            removed = table.edit(edit)
+            # Counted first: a kill in between must not leave a call in the history that has been undone.
+            self._writes[counter] += 1
+            if call:
+                self._log.append(self.catalogue.next({"kind": "note", "call": call._asdict()}))
+            return removed
+
+    def _publish(self, change: Change | Contents, call: Call | None) -> tuple[int, bool]:
+        kind = change.kind if isinstance(change, Contents) else None
+        with self._locked(None if kind in ("replace", "states") else [], with_catalogue=True):
             if repeated := self.catalogue.history.repeated_by(call):
                 return repeated, False
             last_old_span = self._allocated.span
-            if replaces:
+            if kind == "replace":
                 # The new tables go beside the old, so that a worker that is killed in here changes nothing.
                 self._allocated.next = 0
-            if isinstance(change, NewKeys):
-                change = change.change([self._filled(each, change.fetch).place for each in change.keys])
+            if isinstance(change, Contents):
+                if kind == "states":
+                    self._check_still_there(each.spec for each in change.keys)
+                change = change.change([self._put(change, each) for each in change.keys])
             self._log.append(self.catalogue.next(change | {"call": call and call._asdict()}))
-            if replaces:
+            if kind == "replace":
                 self._log.rewrite()
                 GrowableMapping(self._segment.memory, 1).zero(0, last_old_span * SPAN_BYTES)
             return self.catalogue.version, True
 
-    def _awaited(self, wait: Wait, number: int, pushes: int) -> list[int]:
+    def _awaited(self, wait: Wait, number: int, pushes: int, ended: Sequence[int]) -> list[int]:
+        self._progress.note_ended(ended)
         if wait == "barrier":
             self._progress.reach_barrier(self.rank, number, pushes)
         return self._progress.awaited(self.rank, wait, number, pushes)
@@ -129,18 +141,13 @@ class SharedMemoryBackend(AsyncBackend):
         with self._writing([each.spec for each in pushes], self.rank) as (tables, rules):
             try:
                 self._is_in_updater = True
-                for table, (_, (gradient,), ids) in zip(tables, pushes, strict=True):
-                    self._apply(table, ids, gradient, rules)
+                for table, push in zip(tables, pushes, strict=True):
+                    self._apply(table, push, rules)
             finally:
                 self._is_in_updater = False
         self._progress.clocks[self.rank] += 1
-        self._pull(pulls)
-
-    def _pull(self, pulls: Sequence[Pull]) -> None:
-        for spec, outputs, ids, create in pulls:
-            with self._locked([spec]) as ((table,), _):
-                for out in outputs:
-                    values.copy(out, table.plane(VALUES)) if ids is None else table.read(ids, create, out)
+        with after_the_push():
+            self.pull(pulls)
 
     def _save(self, path: str, new_manifest: NewManifest) -> None:
         with self._locked(None, with_catalogue=True) as (tables, rules):
@@ -156,18 +163,20 @@ class SharedMemoryBackend(AsyncBackend):
 
             checkpoint.write(path, checkpoint.contents(manifest, chunks_of))
 
-    def _filled(self, saved: Saved, fetch: Fetch) -> Table:
-        table = Table(saved.spec, self._arena, residuals=self.size)
-        table.header.step, table.header.pushes = saved.step, saved.pushes
-        for ids, planes in checkpoint.batches(saved, fetch):
-            table.put(ids, planes)
-        for slot, residual in enumerate(checkpoint.residuals(saved, fetch)):
+    def _put(self, contents: Contents, saved: Saved) -> int:
+        """Puts a key, or its states, beside what the store has. Returns the place."""
+        if contents.kind == "states":
+            self._tables[saved.spec.key].offer_states(table := contents.fill(Table(saved.spec, self._arena), saved))
+            return table.place
+        table = contents.fill(Table(saved.spec, self._arena, residuals=self.size), saved)
+        for slot, residual in enumerate(checkpoint.residuals(saved, contents.fetch)):
             table.plane(RESIDUALS + slot % self.size)[0] += residual
-        return table
+        return table.place
 
-    def _apply(self, table: Table, ids: Array | None, gradient: Array, rules: Rules) -> None:
-        spec, rows, residual = table.spec, table.rows_of(ids, create=True), RESIDUALS + self.rank
-        rule, compression = rules.of(spec.key), rules.compression_of(spec)
+    def _apply(self, table: Table, push: Push, rules: Rules) -> None:
+        (spec, (gradient,), ids, optimizer), residual = push, RESIDUALS + self.rank
+        rows = table.rows_of(ids, create=True)
+        rule, compression = rules.for_push(spec.key, optimizer), rules.compression_of(spec)
         planes = [*rule.planes, *[LAST_PUSH] * spec.is_table, *[residual] * bool(compression)]
         journal.begin(table, rows, planes, self._writes, self.rank)
         if compression:
@@ -179,12 +188,14 @@ class SharedMemoryBackend(AsyncBackend):
             table.update_in_place([gradient.reshape(-1)], rule)
 
     @contextmanager
-    def _writing(self, specs: Sequence[Spec], counter: int) -> Iterator[tuple[list[Table], Rules]]:
+    def _writing(
+        self, specs: Sequence[Spec], counter: int, with_catalogue: bool = False
+    ) -> Iterator[tuple[list[Table], Rules]]:
         """Locks these keys. What has been journalled under `counter` counts only if the block ends without an error."""
         if self._must_recover:
             with self._locked(None):
                 self._must_recover = False
-        with self._locked(specs) as locked:
+        with self._locked(specs, with_catalogue) as locked:
             self._must_recover = True
             yield locked
             self._writes[counter] += 1

@@ -4,15 +4,15 @@ import copy
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from topocomm.errors import ArgumentError, ArgumentTypeError, CheckpointError
-from topocomm.kv import arguments, mxnet, optimizer_states
+from topocomm.errors import ArgumentError, ArgumentTypeError
+from topocomm.kv import arguments, loading, mxnet
 from topocomm.kv.arguments import Arguments, checked_metadata, file_name, key_list
 from topocomm.kv.backend import Backend, Checked
 from topocomm.kv.catalogue import Change
@@ -20,7 +20,7 @@ from topocomm.kv.checkpoint import Manifest
 from topocomm.kv.compression import Compression
 from topocomm.kv.keys import Array, Edit, Key, Pull, Push, Spec, checked_key, last_of_duplicates, paired
 from topocomm.kv.optimizers import Optimizer
-from topocomm.kv.rules import Updater
+from topocomm.kv.rules import Rule, Rules, Updater
 from topocomm.kv.values import ArrayReader, Like
 from topocomm.text import check_choice, whole_number
 
@@ -95,23 +95,31 @@ class KVStore:
         initializer: str = "zeros",
         *,
         scale: float = 0.01,
-        seed: int = 0,
+        seed: int | None = None,
         dtype: Any = "float32",
     ) -> None:
         """Makes a table with a row of `dim` values for every 64-bit id, which takes memory once it is used.
 
         A row starts as `zeros`, `uniform` within plus and minus `scale`, or `normal` with that deviation. That depends
-        only on `seed` and the id.
+        only on the id and `seed`, which by default follows from the key.
         """
 
         def check() -> tuple[Spec, str]:
-            spec = arguments.table_spec(self._new_key(key, {}), dim, initializer, scale, seed, dtype)
+            # A table that the servers have keeps its seed.
+            made = self._backend.catalogue.specs.get(name := self._new_key(key, {}))
+            spec = arguments.table_spec(
+                name, dim, initializer, scale, made.seed if made and seed is None else seed, dtype
+            )
             return spec, str(spec)
 
         with self._call():
             spec = self._backend.agree("init_table", check)
             is_random = initializer != "zeros" and scale
-            if is_random and (other := self._seeded.setdefault((initializer, spec.seed), spec.key)) != spec.key:
+            if (
+                is_random
+                and seed is not None
+                and (other := self._seeded.setdefault((initializer, spec.seed), spec.key)) != spec.key
+            ):
                 warnings.warn(
                     f"The tables {other!r} and {spec.key!r} have the same initializer and the seed {spec.seed}, so "
                     "their rows with the same id start alike. Give each its own seed.",
@@ -147,7 +155,7 @@ class KVStore:
             pushes = given.pushes(key, value, priority, row_ids)
             if out is not None or row_ids is not None or given.has_sparse:
                 return pushes, given.pulls(key, value if out is None else out, row_ids)
-            for spec, arrays, _ in pushes:
+            for spec, arrays, *_ in pushes:
                 given.reader.check_writable(arrays, spec)
             return pushes, [Pull(each.spec, each.values) for each in pushes]
 
@@ -188,18 +196,15 @@ class KVStore:
 
     def set_rows(self, key: Key, rows: Any, *, row_ids: Any) -> None:
         """Writes rows of a table, without the optimizer, whose state stays. Of rows with one id, the last is used."""
-
-        def edit(given: Arguments, spec: Spec) -> Edit:
-            ids, taken = last_of_duplicates(*given.rows(spec, rows, row_ids))
-            return Edit("set", spec, ids, [taken])
-
-        self._edit("set_rows", key, edit)
+        self._set_rows(key, rows, row_ids)
 
     def delete_rows(self, key: Key, *, row_ids: Any) -> int:
         """Removes rows of a table, with their optimizer's state, and returns how many there were."""
-        return self._edit(
-            "delete_rows", key, lambda given, spec: Edit("delete", spec, np.unique(given.reader.ids(row_ids)))
-        )
+
+        def edit(given: Arguments, spec: Spec) -> Edit:
+            return Edit("delete", spec, np.unique(given.reader.ids(row_ids)))
+
+        return self._edit("delete_rows", key, edit) or 0
 
     def evict(self, key: Key, *, idle_pushes: int) -> int:
         """Removes the rows that were not made, set or pushed during the table's last `idle_pushes`, and counts them."""
@@ -209,7 +214,7 @@ class KVStore:
                 raise ArgumentError(f"idle_pushes is {idle_pushes}. It must be 0 or more.")
             return Edit("evict", spec, number=min(pushes, 2**62))
 
-        return self._edit("evict", key, edit)
+        return self._edit("evict", key, edit) or 0
 
     def set_optimizer(self, optimizer: Any, *, keys: Any = None, **settings: Any) -> None:
         """`sgd`, `adagrad` or `adam`, with `learning_rate` and the settings of `torch.optim`, or one of MXNet's.
@@ -279,20 +284,15 @@ class KVStore:
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replaces the keys, optimizers and compression by a checkpoint's, from a store of any kind and size."""
         with self._call(), self._backend.reading(name := self._agree("load", lambda: file_name(path))) as opened:
-            if not opened[0].has_values:
-                raise CheckpointError(f"{name!r} has only an optimizer's states. Use load_optimizer_states.")
-            self._backend.load(name, *opened)
+            self._backend.load(loading.everything(*opened, name), name, opened[0])
 
     def save_optimizer_states(self, fname: str | os.PathLike[str], dump_optimizer: bool = False) -> None:
         """Writes the optimizers' states without the values. With `dump_optimizer`, loading sets the optimizers too."""
-        with self._call():
-            name = self._agree("save_optimizer_states", lambda: file_name(fname))
-            self._backend.save(name, lambda rules: optimizer_states.new_manifest(rules, bool(dump_optimizer)))
+        self._save_states(fname, bool(dump_optimizer))
 
     def load_optimizer_states(self, fname: str | os.PathLike[str]) -> None:
         """Replaces the optimizers' states by those from `save_optimizer_states` or `save`. The values stay."""
-        with self._call(refresh=True):
-            optimizer_states.load(self._backend, self._agree("load_optimizer_states", lambda: file_name(fname)))
+        self._load_states(fname)
 
     def close(self) -> None:
         """Closing again does nothing."""
@@ -337,12 +337,59 @@ class KVStore:
         with self._call():
             self._backend.configure(self._agree(f"setting the {setting}", change, str))
 
-    def _edit(self, call: str, key: Key, edit: Callable[[Arguments, Spec], Edit]) -> int:
+    def _edit(self, call: str, key: Key, edit: Callable[[Arguments, Spec], Edit]) -> int | None:
         with self._call() as given:
             checked = self._agree(
                 call, lambda: edit(given, given.table(key)), lambda each: (each.spec.key, each.number)
             )
             return self._backend.edit(checked)
+
+    def _set_rows(self, key: Key, rows: Any, row_ids: Any) -> bool:
+        """False if it was skipped as a repeat."""
+
+        def edit(given: Arguments, spec: Spec) -> Edit:
+            ids, taken = last_of_duplicates(*given.rows(spec, rows, row_ids))
+            return Edit("set", spec, ids, [taken])
+
+        return self._edit("set_rows", key, edit) is not None
+
+    def _save_states(self, path: Any, sets_optimizer: bool, only: Collection[Key] | None = None) -> None:
+        def new_manifest(rules: Rules) -> Manifest:
+            if not (rules.default.optimizer or rules.own or rules.stepped):
+                raise ArgumentError("There is no optimizer whose states could be saved. Call set_optimizer first.")
+            return Manifest(rules, [], {}, has_values=False, sets_optimizer=sets_optimizer, only=only)
+
+        with self._call():
+            self._backend.save(self._agree("save_optimizer_states", lambda: file_name(path)), new_manifest)
+
+    def _load_states(self, path: Any, only: Collection[Key] | None = None) -> None:
+        with self._call(refresh=True):
+            name = self._agree("load_optimizer_states", lambda: file_name(path))
+            with self._backend.reading(name) as opened:
+                self._backend.load(loading.states(*opened, name, self._backend.catalogue, only), name, opened[0])
+
+    def _own_rule(self, key: Key, refresh: bool = False) -> Rule | None:
+        """The optimizer or updater that the store has been given for this key."""
+        with self._call(refresh):
+            return rules.of(key) if (rules := self._backend.catalogue.rules).is_set(key) else None
+
+    def _step(self, steps: Sequence["TableStep"]) -> None:
+        """The step of a torch optimizer, as one push."""
+
+        def check() -> list[Push]:
+            keys, ids, rows = ([each[field] for each in steps] for field in range(3))
+            found = given.pushes(keys, rows, 0, ids, is_step=True)
+            return [each._replace(optimizer=by_key[each.spec.key].optimizer) for each in found]
+
+        by_key = {each.key: each for each in steps}
+        with self._call() as given:
+            pushes = self._agree("step", check, lambda found: [(each.spec.key, each.optimizer) for each in found])
+            for key, optimizer in ((each.spec.key, each.optimizer) for each in pushes if each.optimizer):
+                known, is_new = self._backend.catalogue.rules.stepped.get(key), by_key[key].is_new
+                if known is None or known.states != optimizer.states or is_new:
+                    change = {"kind": "stepped", "key": key, "optimizer": optimizer.to_dict(), "is_new": is_new}
+                    self._backend.configure(change)
+            self._backend.push(pushes, ())
 
     def _init(self, call: str, key: Any, value: Any, out: Any) -> None:
         def check() -> dict[Key, tuple[Spec, Any, Like, list[Any]]]:
@@ -373,13 +420,14 @@ class KVStore:
         return name
 
 
-def has_update_rule(store: KVStore, key: Key) -> bool:
-    """For the rest of the package: whether a push to this key is a gradient, rather than its new value."""
-    for refresh in (False, True):
-        with store._call(refresh):
-            if (rule := store._backend.catalogue.rules.of(key)).optimizer or rule.updater:
-                return True
-    return False
+class TableStep(NamedTuple):
+    """A table's gradient, with the torch optimizer's settings. One that `is_new` starts its states anew."""
+
+    key: Key
+    ids: Any
+    rows: Any
+    optimizer: Optimizer | None
+    is_new: bool
 
 
 def _keys(items: Sequence[Push | Pull]) -> list[Key]:

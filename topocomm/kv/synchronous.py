@@ -18,6 +18,7 @@ from topocomm.kv.checkpoint import IDS, Fetch, Manifest, Reader, Saved
 from topocomm.kv.dense import Dense
 from topocomm.kv.holders import Holders, HostSums
 from topocomm.kv.keys import RESIDUALS, STATES, VALUES, Array, Edit, Key, Pull, Push, Spec
+from topocomm.kv.loading import Contents
 from topocomm.kv.table import Table
 from topocomm.kv.workers import Workers
 from topocomm.runtime.cuda import api
@@ -56,9 +57,8 @@ class SyncBackend:
                 self._dense.holders.call("broadcast", copies, copies)
         self.catalogue.apply(change)
 
-    def configure(self, change: Change, source: object = None) -> bool:
+    def configure(self, change: Change) -> None:
         self.catalogue.apply(self.catalogue.next(change))
-        return True
 
     def push(self, pushes: Sequence[Push], pulls: Sequence[Pull]) -> None:
         if dense := [each for each in pushes if each.ids is None]:
@@ -66,9 +66,10 @@ class SyncBackend:
             if pulls and len(dense) == len(pushes) and self._sum_in_one_pass(pushes, pulls):
                 return
             self._ordered_dense().push(dense, self.catalogue.rules)
-        for spec, given, ids in pushes:
+        for spec, given, ids, optimizer in pushes:
             if ids is not None:
-                self._workers.push_rows(self._table(spec), ids, given[0], self.catalogue.rules.of(spec.key))
+                rule = self.catalogue.rules.for_push(spec.key, optimizer)
+                self._workers.push_rows(self._table(spec), ids, given[0], rule)
         self.pushes += 1
         self.pull(pulls)
 
@@ -85,11 +86,7 @@ class SyncBackend:
                 self._dense.pull(value, outputs)
 
     def edit(self, edit: Edit) -> int:
-        if edit.spec.is_table:
-            return self._workers.edit_rows(self._table(edit.spec), edit)
-        value = self._ordered_dense().following(edit.spec.key, self.catalogue.rules)
-        self._dense.set_states(value, edit.planes, edit.number)
-        return 0
+        return self._workers.edit_rows(self._table(edit.spec), edit)
 
     def row_ids(self, spec: Spec) -> Array:
         return self._workers.concatenated(self._tables[spec.key].ids())
@@ -160,22 +157,29 @@ class SyncBackend:
             text = workers.on_worker_0(open_it)
             yield readers[0].manifest if readers else Manifest.parse(text), fetch
 
-    def load(self, path: str, manifest: Manifest, fetch: Fetch) -> None:
-        change = self.catalogue.next(manifest.to_change(repeat(0)))
-        dense, tables, arena = Dense(self._ordered_dense().holders, self._sums), dict[Key, Table](), Arena()
-        for saved in manifest.keys:
+    def load(self, contents: Contents, path: str, manifest: Manifest) -> None:
+        change, old = self.catalogue.next(contents.change(repeat(0))), self._ordered_dense()
+        replaces, dense, states = contents.kind == "replace", Dense(old.holders, self._sums), []
+        tables, arena = dict[Key, Table](), Arena() if replaces else self._arena
+        for saved in contents.keys:
             if (spec := saved.spec).is_table:
-                table = tables[spec.key] = Table(spec, arena)
-                table.header.step, table.header.pushes = saved.step, saved.pushes
-            for ids, planes in checkpoint.batches(saved, fetch):
-                if ids is None:
-                    value = dense.add(spec, planes.pop(VALUES), list(planes.values()), saved.step)
-                    dense.adopt_residuals(value, checkpoint.residuals(saved, fetch))
-                else:
-                    own = self._workers.own(ids)
-                    table.put(ids[own], {number: each[own] for number, each in planes.items()})
-        self._dense, self._tables, self._arena = dense, tables, arena
+                tables[spec.key] = contents.fill(Table(spec, arena), saved, self._workers.own)
+                continue
+            ((_, planes),) = checkpoint.batches(saved, contents.fetch)
+            if replaces:
+                value = dense.add(spec, planes.pop(VALUES), list(planes.values()), saved.step)
+                dense.adopt_residuals(value, checkpoint.residuals(saved, contents.fetch))
+            else:
+                states.append((value := old.values[spec.key], old.owned_states(value, [*planes.values()]), saved.step))
         self.catalogue.apply(change)
+        if replaces:
+            self._dense, self._tables, self._arena = dense, tables, arena
+            return
+        for value, owned, step in states:
+            value.states, value.step, value.epoch = owned, step, contents.epoch
+        for key, loaded in tables.items():
+            self._tables[key].offer_states(loaded)
+            self._table(loaded.spec)
 
     def barrier(self) -> None:
         if communicator := self._dense.holders.communicator:
@@ -200,7 +204,7 @@ class SyncBackend:
         is_a_sum = self.catalogue.rules.only_sum and holders.size == 1 and holders.devices == [None]
         if not is_a_sum or not _are_for_one_pass([(each.values, outputs[each.spec.key]) for each in pushes]):
             return False
-        for spec, given, _ in pushes:
+        for spec, given, *_ in pushes:
             out = outputs[spec.key]
             self._sums.among(len(given)).all_reduce(given, out=None if given is out else out)
             values.copy(self._dense.values[spec.key].copies[0], out[0])

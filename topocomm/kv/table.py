@@ -4,7 +4,7 @@ In `dist_async`, a dense value is kept as a table of one row, with no ids.
 """
 
 import ctypes
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,8 @@ class Header(ctypes.Structure):
         (name, ctypes.c_uint64)
         for names in (
             ("rows", "index", "step", "pushes", "epoch"),
+            # The place of a table with loaded states, which wait for their epoch.
+            ("next_states",),
             # For `journal`.
             ("writer", "write", "old_rows", "old_planes", "old_step", "old_pushes"),
             # A deletion that is under way.
@@ -81,7 +83,7 @@ class Table:
         if self._find(ids, rows) and create:
             new = np.sort(ids[rows < 0])
             new = new[np.append(True, new[1:] != new[:-1])]
-            for part in (new[first : first + self._batch] for first in range(0, len(new), self._batch)):
+            for part in map(new.__getitem__, self._batches(len(new))):
                 self._append(part, self.initial(part))
             self._find(ids, rows)
         return rows
@@ -152,7 +154,7 @@ class Table:
         numbers = [each for each in range(RESIDUALS) if self.has_plane(each)]
         if header.rows != left:
             for array in (self.ids(end), *(self.plane(each, end) for each in numbers)):
-                for part in (slice(first, first + self._batch) for first in range(0, len(holes), self._batch)):
+                for part in self._batches(len(holes)):
                     array[holes[part]] = array[sources[part]]
             header.rows = left
         self._arena.zero(self._blocks[_IDS], 8 * left)
@@ -162,12 +164,50 @@ class Table:
             self._rebuild_index(self._slots)
         header.is_deleting = 0
 
+    def offer_states(self, loaded: "Table") -> None:
+        """They replace this table's once its rule has their epoch."""
+        old, self.header.next_states = self.header.next_states, loaded.place
+        if old:
+            Table(self.spec, self._arena, old).free()
+
     def follow(self, rule: Rule) -> None:
-        """Forgets the optimizer's states if the key has been given an optimizer that cannot use them."""
-        if self.header.epoch != rule.epoch:
-            for number in STATES:
-                self._arena.zero(self._blocks[_PLANES + number])
-            self.header.step, self.header.epoch = 0, rule.epoch
+        """Starts the optimizer's states anew for a rule of another epoch. If cut short, it can be done again."""
+        if (header := self.header).epoch == rule.epoch:
+            return
+        for number in STATES:
+            self._arena.zero(self._blocks[_PLANES + number])
+        header.step, loaded = 0, header.next_states and Table(self.spec, self._arena, header.next_states)
+        if loaded and loaded.header.epoch == rule.epoch:
+            for part in self._batches(loaded.header.rows):
+                states = {number: loaded.plane(number)[part] for number in STATES if loaded.has_plane(number)}
+                self.put(loaded.ids()[part] if self.spec.is_table else None, states)
+            header.step = loaded.header.step
+        header.epoch, header.next_states = rule.epoch, 0
+        if loaded:
+            loaded.free()
+
+    def missing(self, ids: Array) -> int:
+        """How many of these ids have no row."""
+        return self._find(ids, np.empty(len(ids), _ROW))
+
+    def reserve(self, new_rows: int, planes: Iterable[int]) -> None:
+        """Makes room for so many more rows, in these planes too, so that writing them cannot fail halfway."""
+        end = self.header.rows + new_rows
+        if self.spec.is_table:
+            if end > _MOST_ROWS:
+                raise MemoryError(f"The table {self.spec.key!r} would have over {_MOST_ROWS} rows in one process.")
+            self.ids(end)
+            self.plane(LAST_PUSH, end)
+            if 2 * end > self._slots:
+                self._rebuild_index(1 << (2 * end).bit_length())
+        for number in {VALUES, *planes, *filter(self.has_plane, STATES)}:
+            self.plane(number, end)
+
+    @property
+    def row_bytes(self) -> int:
+        """About what a row takes, with its states and its id."""
+        states = sum(map(self.has_plane, STATES)) * self.spec.wide.itemsize
+        return int(self._width * (self.spec.dtype.itemsize + states) + 32 * self.spec.is_table)
 
     def initial(self, ids: Array) -> Array:
         spec = self.spec
@@ -181,9 +221,9 @@ class Table:
         for block in (*self._blocks, self.place):
             self._arena.free(block)
 
-    @property
-    def _batch(self) -> int:
-        return 1 + _BATCH_BYTES // (4 * self._width + 8)
+    def _batches(self, rows: int) -> Iterator[slice]:
+        step = 1 + _BATCH_BYTES // (4 * self._width + 8)
+        return (slice(first, first + step) for first in range(0, rows, step))
 
     @property
     def _slots(self) -> int:
@@ -207,12 +247,9 @@ class Table:
     def _append(self, ids: Array, values: Array) -> None:
         """Adds rows that it does not have. They count only once they are in the index, which comes last."""
         first, end = self.header.rows, self.header.rows + len(ids)
-        if end > _MOST_ROWS:
-            raise MemoryError(f"The table {self.spec.key!r} would have over {_MOST_ROWS} rows in one process.")
+        self.reserve(len(ids), ())
         self.ids(end)[first:], self.plane(VALUES, end)[first:] = ids, values
         self.plane(LAST_PUSH, end)[first:] = self.header.pushes
-        if 2 * end > self._slots:
-            self._rebuild_index(1 << (2 * end).bit_length())
         index_rows(self._index(), self._slots, address_of(self.ids(end)), ctypes.addressof(self.header), end)
 
     def _rebuild_index(self, slots: int) -> None:

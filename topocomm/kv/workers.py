@@ -62,12 +62,9 @@ class Workers:
         table.update(table.rows_of(ids, create=True), gradient, rule)
 
     def edit_rows(self, table: Table, edit: Edit) -> int:
-        """All the workers pass the same states, but each its own rows to set or delete."""
+        """Each worker passes its own rows to set or delete."""
         if self.size > 1 and edit.ids is not None:
-            if edit.kind == "states":
-                ids, *planes = (each[self.own(edit.ids)] for each in (edit.ids, *edit.planes))
-            else:
-                ids, *planes = self._to_owners(edit.ids, *edit.planes)
+            ids, *planes = self._to_owners(edit.ids, *edit.planes)
             if edit.kind == "set":
                 ids, planes[0] = last_of_duplicates(ids, planes[0])
             edit = edit._replace(ids=ids, planes=planes)

@@ -1,7 +1,8 @@
 """Internal: parameter servers for `dist_async`, over Arrow Flight. docs/design.md explains the protocol.
 
-A worker has `remote`, which shards its calls, on `session`, which makes them count once, on `channel`.
-A server has `service`, which takes requests, on `shard`, which is its state, and `log`, which keeps that on disk.
+A worker has `remote`, which shards its calls, on `session`, which makes them count once, on `channel` and `link`.
+A server has `listener`, which takes connections, and `stores`, which has a `service` for each namespace. That lets one
+request at a time at its `shard`, which is its state, and at the `log`, which keeps that on disk.
 """
 
 from importlib.util import find_spec
@@ -10,7 +11,7 @@ from topocomm.errors import ArgumentError
 
 
 def require_extra() -> None:
-    if not (find_spec("pyarrow") and find_spec("xxhash")):
+    if not all(map(find_spec, ("cryptography", "pyarrow", "xxhash"))):
         raise ArgumentError(
             'Parameter servers need the extra `servers`. In the checkout, run pip install ".[servers]".'
         )

@@ -1,8 +1,8 @@
 """Requests and replies: a JSON header with flat arrays of bytes, as messages of an Arrow Flight stream."""
 
-import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,12 +20,15 @@ from topocomm.errors import (
 from topocomm.kv.keys import Array
 from topocomm.text import format_size
 
-PROTOCOL = b"topocomm.kv/1"
+PROTOCOL = b"topocomm.kv/2"
 SCHEMA = pa.schema([pa.field("bytes", pa.uint8(), nullable=False)])
-TOKEN_HEADER = "authorization"
+# What stands before the reason, when a server refuses a connection.
+REFUSAL = "topocomm: "
 # A worker that a server has not heard for so long counts as dead, even if its connection is open.
 HEARTBEAT_SECONDS, SILENCE_SECONDS = 1.0, 30.0
 MOST_HEADER_BYTES = 256 << 20
+# Every envelope starts so.
+ENVELOPE_START = b'{"sizes":['
 # The number of a write has its worker's life above this bit.
 LIFE_SHIFT = 32
 
@@ -34,6 +37,7 @@ _SMALL_BYTES, _SHARED_PIECE_BYTES, _LARGEST_PIECE_BYTES = 128 << 10, 1 << 20, 8 
 _PADDING, _EMPTY = np.zeros(8, np.uint8), np.empty(0, np.uint8)
 
 Header = dict[str, Any]
+_Admits = Callable[[int], object]
 
 
 class Message(NamedTuple):
@@ -49,6 +53,14 @@ class BehindError(TopocommError):
     """A server lacks changes of the catalogue that the request did not bring."""
 
 
+class ServerMemoryError(TopocommError, MemoryError):
+    """A server has no room for a request."""
+
+
+class SkippedError(ServerMemoryError):
+    """The same, for a request that has been read to its end, so that the stream can go on."""
+
+
 # The errors that a reply can name. A subclass comes before its base.
 ERRORS: dict[str, type[TopocommError]] = {
     "stale": StaleError,
@@ -57,13 +69,14 @@ ERRORS: dict[str, type[TopocommError]] = {
     "argument": ArgumentError,
     "lost": PeerLostError,
     "disk": CheckpointError,
+    "memory": ServerMemoryError,
     "timeout": CollectiveTimeoutError,
 }
 
 
-def bearer(token: str) -> str:
-    """The header's value. A digest is ASCII, whatever the token is."""
-    return f"Bearer {hashlib.sha256(token.encode(errors='surrogateescape')).hexdigest()}"
+def refusal(error: TopocommError) -> Header:
+    name = next((name for name, kind in ERRORS.items() if isinstance(error, kind)), "argument")
+    return {"error": name, "text": str(error)}
 
 
 def bytes_of(array: Array) -> Array:
@@ -83,8 +96,9 @@ def pack(message: Message) -> tuple[bytes, Iterator[Array]]:
     return json.dumps(envelope, separators=(",", ":")).encode(), _pieces(arrays)
 
 
-def unpack(envelope: bytes, pieces: Iterator[Array], most_bytes: int = 2**62) -> tuple[Header, Iterator[Array]]:
-    """The header, and the arrays as they arrive."""
+def unpack(envelope: bytes, pieces: Iterator[Array], admits: _Admits = int) -> tuple[Header, Iterator[Array]]:
+    """The header, and the arrays as they arrive. `admits` gets the size of the header, and then that of the whole."""
+    admits(len(envelope))
     if len(envelope) > MOST_HEADER_BYTES:
         raise ArgumentError(f"The request's header is over {format_size(MOST_HEADER_BYTES)}.")
     try:
@@ -92,7 +106,12 @@ def unpack(envelope: bytes, pieces: Iterator[Array], most_bytes: int = 2**62) ->
     except (ValueError, RecursionError):
         raise ArgumentError("The request's header is not JSON.") from None
     sizes = [each.integer(0, 2**62) for each in root["sizes"].elements(2**31)]
-    check_size(sum(sizes), most_bytes, "request")
+    try:
+        admits(len(envelope) + sum(sizes))
+    except ServerMemoryError as error:
+        # Read and dropped piece by piece, so that the worker gets to hear of it.
+        deque(_parts(sizes, pieces), 0)
+        raise SkippedError(str(error)) from None
     return {name: root["header"].value[name] for name in root["header"].names()}, _arrays(sizes, pieces)
 
 
@@ -104,9 +123,10 @@ def check_size(nbytes: int, most_bytes: int, what: str) -> None:
         )
 
 
-def send(writer: Any, message: Message) -> None:
+def send(writer: Any, message: Message, most_bytes: int = 2**62) -> None:
     """The envelope travels with the first piece."""
     envelope, pieces = pack(message)
+    check_size(len(envelope) + sum(each.nbytes for each in message.arrays), most_bytes, "call")
     if (first := next(pieces, None)) is None:
         writer.write_metadata(envelope)
         return
@@ -115,7 +135,7 @@ def send(writer: Any, message: Message) -> None:
         writer.write_batch(_batch(piece))
 
 
-def receive(reader: Any, most_bytes: int = 2**62) -> tuple[Header, Iterator[Array]]:
+def receive(reader: Any, admits: _Admits = int) -> tuple[Header, Iterator[Array]]:
     """It raises `EOFError` at the stream's end."""
     if (first := _chunk(reader)).app_metadata is None:
         raise ArgumentError("The request has data without a header.")
@@ -128,7 +148,7 @@ def receive(reader: Any, most_bytes: int = 2**62) -> tuple[Header, Iterator[Arra
             yield np.frombuffer(column.buffers()[1], np.uint8)[: len(column)]
             batch = _chunk(reader).data
 
-    return unpack(first.app_metadata.to_pybytes(), pieces(), most_bytes)
+    return unpack(first.app_metadata.to_pybytes(), pieces(), admits)
 
 
 def _chunk(reader: Any) -> Any:
@@ -159,12 +179,22 @@ def _pieces(arrays: Iterable[Array]) -> Iterator[Array]:
         yield np.concatenate(shared)
 
 
-def _arrays(sizes: Iterable[int], pieces: Iterator[Array]) -> Iterator[Array]:
+def _parts(sizes: Iterable[int], pieces: Iterator[Array]) -> Iterator[Array | None]:
+    """The parts of each array, and None after its last."""
     rest = _EMPTY
-    for size in sizes:
-        parts, missing = [], size
+    for missing in sizes:
         while missing:
             rest = rest if len(rest) else next(pieces)
-            parts.append(part := rest[:missing])
+            yield (part := rest[:missing])
             rest, missing = rest[missing + -missing % 8 :], missing - len(part)
-        yield parts[0] if len(parts) == 1 else np.concatenate([_EMPTY, *parts])
+        yield None
+
+
+def _arrays(sizes: Iterable[int], pieces: Iterator[Array]) -> Iterator[Array]:
+    parts = list[Array]()
+    for part in _parts(sizes, pieces):
+        if part is not None:
+            parts.append(part)
+        else:
+            yield parts[0] if len(parts) == 1 else np.concatenate([_EMPTY, *parts])
+            parts = []

@@ -5,26 +5,25 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
 
-from topocomm.bootstrap.launch_env import Job
 from topocomm.errors import CollectiveTimeoutError
 from topocomm.kv import checkpoint, values
-from topocomm.kv.asynchronous import AsyncBackend, NewKeys
+from topocomm.kv.asynchronous import AsyncBackend, after_the_push
 from topocomm.kv.backend import NewManifest
 from topocomm.kv.catalogue import Catalogue, Change
-from topocomm.kv.cluster import Address
+from topocomm.kv.cluster import Cluster
 from topocomm.kv.compression import Compression
+from topocomm.kv.history import Call
 from topocomm.kv.keys import ID, Array, Edit, Pull, Push, Spec
+from topocomm.kv.loading import Contents
 from topocomm.kv.progress import Wait
-from topocomm.kv.repeats import Call
 from topocomm.kv.rows import gather, scatter
 from topocomm.kv.servers import transfer
 from topocomm.kv.servers.messages import Header, Message, StaleError, blocks_of
-from topocomm.kv.servers.session import Part, Session
+from topocomm.kv.servers.session import Destination, Part, Session
 from topocomm.kv.servers.sharding import ranges_of, rows_of
 
 Result = TypeVar("Result")
@@ -36,9 +35,13 @@ class RemoteBackend(AsyncBackend):
     runs_updaters = False
 
     def __init__(
-        self, servers: Sequence[Address], job: Job | None, staleness: int | None, timeout: float, deterministic: bool
+        self, store: Destination, cluster: Cluster, staleness: int | None, timeout: float, deterministic: bool
     ) -> None:
-        self._session, self._count, self._residuals = Session(servers, job, timeout), len(servers), dict[int, Array]()
+        self._session, self._count, self._residuals = (
+            Session(store, cluster, timeout),
+            len(store.servers),
+            dict[int, Array](),
+        )
         self._last_split: tuple[Array, list[tuple[Array, Array | None]]] = np.empty((), ID), []
         super().__init__(self._session.member, staleness, timeout, deterministic)
 
@@ -55,11 +58,11 @@ class RemoteBackend(AsyncBackend):
         self._session.recover()
         self._session.ask_one(0, {"op": "nothing"})
 
-    def edit(self, edit: Edit) -> int:
-        def attempt() -> int:
-            writes = defaultdict[int, Part](Part)
-            self._add_write(writes, edit.spec, {"kind": edit.kind, "number": edit.number}, edit.ids, edit.planes)
-            return self._session.write(writes, {}, is_push=False)[0]
+    def _edit(self, edit: Edit, call: Call | None) -> int | None:
+        def attempt() -> int | None:
+            writes, entry = defaultdict[int, Part](Part), {"kind": edit.kind, "number": edit.number}
+            self._add_write(writes, edit.spec, entry | {"call": call and call._asdict()}, edit.ids, edit.planes)
+            return self._session.write(writes, {}, is_push=False).removed
 
         return self._until_current([edit.spec], attempt)
 
@@ -82,12 +85,15 @@ class RemoteBackend(AsyncBackend):
         super().barrier()
         self._session.settle()
 
-    def _close(self, has_ended_well: bool) -> None:
-        self._session.close(has_ended_well)
+    def _close(self, is_leaving: bool) -> None:
+        self._session.close(is_leaving)
 
-    def _publish(self, change: Change | NewKeys, call: Call | None) -> tuple[int, bool]:
+    def _has_been_pushed(self) -> bool:
+        return any(each["has_pushes"] for each in self._session.settle())
+
+    def _publish(self, change: Change | Contents, call: Call | None) -> tuple[int, bool]:
         session, stamp = self._session, {"call": call and call._asdict()}
-        if not isinstance(change, NewKeys):
+        if not isinstance(change, Contents):
             session.recover()
             return session.change(change | stamp)
         if call:
@@ -96,28 +102,28 @@ class RemoteBackend(AsyncBackend):
             return repeated, False
         # Consecutive, so that small keys take turns among the servers. Each call starts where the last has left off.
         first = secrets.randbits(52) * self._count + len(self.catalogue.specs)
+        places = [each["place"] for each in change.fields.get("keys", ())] or range(first, first + len(change.keys))
         try:
-            residuals = transfer.upload(session, change, count(first))
-            version, is_new = session.change(change.change(count(first)) | stamp)
+            residuals = transfer.upload(session, change, places)
+            version, is_new = session.change(change.change(places) | stamp)
         except BaseException:
             session.rejoin_later()
             raise
         if not is_new:
             session.ask_all({"op": "discard"})
-        elif change.replaces:
+        elif change.kind == "replace":
             self._residuals = residuals
         return version, is_new
 
-    def _awaited(self, wait: Wait, number: int, pushes: int) -> list[int]:
+    def _awaited(self, wait: Wait, number: int, pushes: int, ended: Sequence[int]) -> list[int]:
         self._session.recover()
-        return list(
-            self._session.ask_one(0, {"op": "wait", "for": wait, "number": number, "pushes": pushes})["awaited"]
-        )
+        request = {"op": "wait", "for": wait, "number": number, "pushes": pushes, "ended": ended}
+        return list(self._session.ask_one(0, request)["awaited"])
 
     def _push(self, pushes: Sequence[Push], pulls: Sequence[Pull]) -> None:
         def attempt() -> bool:
             writes, residuals = defaultdict[int, Part](Part), dict[int, Array]()
-            for spec, (gradient,), ids in pushes:
+            for spec, (gradient,), ids, optimizer in pushes:
                 if compression := self.catalogue.rules.compression_of(spec):
                     # On a copy, which counts only if the push does.
                     place = self._place(spec)
@@ -126,26 +132,29 @@ class RemoteBackend(AsyncBackend):
                     entry = {"kind": "push", "compression": compression._asdict()}
                     self._add_write(writes, spec, entry, None, [codes], partial(_packed, compression))
                 else:
-                    self._add_write(writes, spec, {"kind": "push"}, ids, [gradient], blocks_of)
+                    settings = {"optimizer": optimizer.to_dict()} if optimizer else {}
+                    self._add_write(writes, spec, {"kind": "push", **settings}, ids, [gradient], blocks_of)
             parts, finish = self._pull_parts(pulls)
             # A push to no key is counted too.
             _, has_pulled = self._session.write(writes or {0: Part()}, parts, is_push=True)
             self._residuals |= residuals
-            if self._staleness is not None:
-                # Its clock, for which others may be waiting.
-                self._session.ask_one(0, {"op": "nothing"})
             if has_pulled:
                 finish()
             return has_pulled
 
-        if not self._until_current([each.spec for each in pushes], attempt):
-            self._pull(pulls)
+        has_pulled = self._until_current([each.spec for each in pushes], attempt)
+        with after_the_push():
+            if self._staleness is not None:
+                # Its clock, for which others may be waiting.
+                self._session.ask_one(0, {"op": "nothing"})
+            if not has_pulled:
+                self.pull(pulls)
 
-    def _pull(self, pulls: Sequence[Pull]) -> None:
+    def pull(self, pulls: Sequence[Pull]) -> None:
         def attempt() -> None:
             parts, finish = self._pull_parts(pulls)
             self._session.check_sizes({}, parts)
-            if any(each.get("has_stale_pulls") for each in self._session.ask({}, parts).values()):
+            if any(each.get("has_not_pulled") for each in self._session.ask({}, parts).values()):
                 raise StaleError
             finish()
 

@@ -9,7 +9,9 @@ from topocomm.documents import Field
 from topocomm.errors import ArgumentError
 from topocomm.kv.checkpoint import IDS
 from topocomm.kv.compression import Compression
+from topocomm.kv.history import Call
 from topocomm.kv.keys import ID, LAST_PUSH, MOST_KEYS, STATES, VALUES, Array, Edit, Spec, are_distinct
+from topocomm.kv.optimizers import Optimizer
 from topocomm.kv.rules import compression_in
 from topocomm.kv.table import Table
 from topocomm.runtime.arithmetic import DType
@@ -25,6 +27,7 @@ class Gradient(NamedTuple):
     ids: Array | None
     blocks: Sequence[Array]
     compression: Compression | None
+    optimizer: Optimizer | None
 
     def decoded(self) -> Sequence[Array]:
         if (compression := self.compression) is None:
@@ -33,8 +36,16 @@ class Gradient(NamedTuple):
         return [wide.astype(self.spec.dtype, copy=False)]
 
 
+class Write(NamedTuple):
+    """An edit with a `call` is skipped if it is a repeat."""
+
+    place: int
+    what: Gradient | Edit
+    call: Call | None = None
+
+
 class Put(NamedTuple):
-    """A part of a key that is being made or loaded."""
+    """A part of a key that is being made or loaded. New states have the place of their key, and their epoch."""
 
     place: int
     spec: Spec
@@ -60,9 +71,9 @@ def count_in(field: Field) -> int:
     return field.integer(0, 2**63)
 
 
-def writes_in(field: Field, arrays: Sequence[Array], tables: Mapping[int, Table]) -> list[tuple[int, Gradient | Edit]]:
-    """Each write with its place. Those to places that are not there are left out."""
-    found: list[tuple[int, Gradient | Edit]] = []
+def writes_in(field: Field, arrays: Sequence[Array], tables: Mapping[int, Table]) -> list[Write]:
+    """Those to places that are not there are left out."""
+    found = []
     for entry, own in _with_arrays(field, arrays):
         if (table := tables.get(place := count_in(entry["place"]))) is None:
             continue
@@ -80,11 +91,13 @@ def writes_in(field: Field, arrays: Sequence[Array], tables: Mapping[int, Table]
                 blocks = [_take(own, spec.dtype) for _ in range(1 if spec.is_table else len(own))]
                 if sum(map(len, blocks)) != count:
                     raise ArgumentError(f"A push to {spec} does not have {count} values.")
-            found.append((place, Gradient(spec, ids, blocks, compression)))
+            optimizer = entry["optimizer"].optional(Optimizer.parse) if spec.is_table else None
+            found.append(Write(place, Gradient(spec, ids, blocks, compression, optimizer)))
         else:
             numbers = {"set": (VALUES,), "states": STATES[: len(own)]}.get(kind, ())
             planes = [_take(own, spec.row_of(each)[0], count) for each in numbers]
-            found.append((place, Edit(kind, spec, ids, planes, count_in(entry["number"]))))  # type: ignore[arg-type]
+            edit = Edit(kind, spec, ids, planes, count_in(entry["number"]))  # type: ignore[arg-type]
+            found.append(Write(place, edit, entry["call"].optional(Call.parse)))
         _check_none_left(own)
     return found
 

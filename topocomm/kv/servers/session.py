@@ -4,35 +4,44 @@ import atexit
 import hashlib
 import os
 import secrets
-import sys
-import threading
-import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from topocomm import config
 from topocomm.bootstrap import launch_env
-from topocomm.bootstrap.launch_env import Job
-from topocomm.errors import ArgumentError, CollectiveTimeoutError, PeerLostError, TopocommError
+from topocomm.errors import ArgumentError, CheckpointError, CollectiveTimeoutError, PeerLostError, TopocommError
 from topocomm.kv.asynchronous import Membership
 from topocomm.kv.catalogue import Catalogue, Change
-from topocomm.kv.cluster import Address
+from topocomm.kv.cluster import Address, Cluster
 from topocomm.kv.keys import Array
 from topocomm.kv.progress import LastBarrier
 from topocomm.kv.servers import messages
-from topocomm.kv.servers.channel import Channel, Link, Sink
-from topocomm.kv.servers.messages import ERRORS, HEARTBEAT_SECONDS, LIFE_SHIFT, BehindError, Header, Message, StaleError
-from topocomm.text import printable
+from topocomm.kv.servers.channel import Sink
+from topocomm.kv.servers.messages import LIFE_SHIFT, Header, Message, StaleError
+from topocomm.kv.servers.servers import Servers
+from topocomm.kv.set_up import SetUp
 
-_WARN_AFTER_SECONDS, _LEAVE_SECONDS = 10.0, 2.0
-_FIRST_CONTACT_HINT = " Check that `topocomm serve` runs there, and that TOPOCOMM_KV_TLS_CA fits its use of TLS."
-# How many stores this process has made on each list of servers. The nth store of every worker is one job.
-_stores = Counter[tuple[Address, ...]]()
+_LEAVE_SECONDS = 2.0
+# How often this process has opened each namespace. The nth time of every worker is one job.
+_openings = Counter[tuple[object, ...]]()
+
+
+class Destination(NamedTuple):
+    """A store on servers, and what to do if that holds the values of another run."""
+
+    servers: Sequence[Address]
+    namespace: str
+    resume: bool | None
+
+
+class Written(NamedTuple):
+    """The rows that a write has removed, or None if it was skipped, and whether its pulls were served."""
+
+    removed: int | None
+    has_pulled: bool
 
 
 @dataclass
@@ -52,34 +61,41 @@ class Part:
 class Session:
     """After a call that was cut short, it joins again before the next, and so learns what became of that call."""
 
-    def __init__(self, addresses: Sequence[Address], job: Job | None, timeout: float) -> None:
-        self.catalogue, self.servers, self.clock = Catalogue(), range(len(addresses)), 0
-        self._timeout, self._is_anonymous = timeout, job is None
-        self._process, self._pid = secrets.token_hex(8), os.getpid()
-        rank, self._size = (job.rank, job.size) if job else (0, 1)
-        name = f"{job.key if job else self._process}/{self._size}/{_stores[tuple(addresses)]}"
-        self._worker: list[Any] = [hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:24], rank]
-        self._life = self._number = self._pushes = 0
+    def __init__(self, store: Destination, cluster: Cluster, timeout: float) -> None:
+        self.catalogue, self.servers, self.clock = Catalogue(), range(len(store.servers)), 0
+        self._store, self._timeout, self._is_anonymous = store, timeout, (job := cluster.job) is None
+        self._process, self._pid, opened = secrets.token_hex(8), os.getpid(), (*store.servers, store.namespace)
+        rank, size = (job.rank, job.size) if job else (0, 1)
+        self._arrival = {
+            "job": _digest(f"{job.name if job else self._process}/{size}/{_openings[opened]}"),
+            "rank": rank,
+            "size": size,
+            "resume": store.resume,
+            "is_observer": cluster.is_evaluator,
+            "is_restart": launch_env.is_restart(),
+            "will_restart": launch_env.will_be_restarted(),
+            "launcher": (agent := launch_env.restarting_agent()) and _digest(agent),
+        }
+        # The name of the run and the rank, and the life. The heartbeats' thread reads both at once.
+        self._who: Header = {"worker": ["", rank], "life": 0}
+        self._number, self._pushes, self._is_closed, self._must_rejoin = 0, 0, False, False
         # For each server: its version of the catalogue, and the last write that it has acknowledged.
-        self._versions, self._acknowledged = [0] * len(addresses), [0] * len(addresses)
-        self._links = [Link.to(each) for each in addresses]
-        self._channels, self._is_closed, self._must_rejoin = list(map(Channel, self._links)), threading.Event(), False
-        self._heart = threading.Thread(target=self._beat, name="topocomm heartbeat", daemon=True)
+        self._versions, self._acknowledged = [0] * len(self.servers), [0] * len(self.servers)
+        self._servers = Servers(store.servers, timeout, lambda: {"op": "heartbeat", **self._identity()})
         try:
-            self.most_bytes = self._check_servers()
+            self.most_bytes = self._servers.most_bytes = self._check_servers()
             joined = self._join()
         except BaseException:
-            self.close(has_ended_well=False)
+            self.close(is_leaving=False)
             raise
-        name, last_barrier = self._worker[0], joined["last_barrier"] and LastBarrier(*joined["last_barrier"])
-        attempt = f"{name}/{joined['store']}/{joined['attempt']}"
-        self.member = Membership(name, attempt, rank, self._size, joined["first_version"], last_barrier)
-        _stores[tuple(addresses)] += 1
+        set_up = SetUp(joined["identity"]["store"], joined["worker"][0], joined["attempt"], rank)
+        self.member = Membership(rank, size, set_up, joined["last_barrier"] and LastBarrier(*joined["last_barrier"]))
+        _openings[opened] += 1
         atexit.register(self._close_at_exit)
 
     @property
     def pushes(self) -> int:
-        if not self._is_closed.is_set():
+        if not self._is_closed:
             self.recover()
         return self._pushes
 
@@ -109,12 +125,15 @@ class Session:
             replies = self._exchange(requests, sinks, self._timeout)
             if behind := {each: requests[each] for each in replies if replies[each].get("error") == "behind"}:
                 replies |= self._exchange(behind, sinks, self._timeout)
-        for server, reply in replies.items():
-            if name := reply.get("error"):
-                self._must_rejoin |= name not in ("stale", "key", "argument")
-                kind = PeerLostError if ERRORS[name] is BehindError else ERRORS[name]
-                raise kind(f"Server {self._links[server].address}: {printable(reply['text'])}")
+        self._must_rejoin |= any(
+            each.get("error") not in (None, "stale", "key", "argument") for each in replies.values()
+        )
+        self._servers.raise_refusal(replies)
         return replies
+
+    def check_on_disk(self, replies: Mapping[int, Header], outcome: str) -> None:
+        for server in (each for each in replies if replies[each].get("not_on_disk")):
+            raise CheckpointError(f"Server {self._store.servers[server]}: {replies[server]['not_on_disk']} {outcome}")
 
     def ask_one(self, server: int, header: Header) -> Header:
         return self.ask({server: Message(header)})[server]
@@ -126,13 +145,12 @@ class Session:
         """Has server 0 make a change, and tells the others. Returns its version, and whether it is new."""
         reply = self.ask_one(0, {"op": "change", "number": self._next_number(), "change": change})
         self.ask(dict.fromkeys(self.servers[1:], Message({"op": "nothing"})))
+        if reply["is_new"]:
+            self.check_on_disk({0: reply}, "The call has taken effect, but a power cut could undo it.")
         return reply["at"], reply["is_new"]
 
-    def write(self, writes: Mapping[int, Part], pulls: Mapping[int, Part], is_push: bool) -> tuple[int, bool]:
-        """Writes on all of these servers or on none, and then pulls.
-
-        Returns how many rows it has removed, and whether the pulls were served.
-        """
+    def write(self, writes: Mapping[int, Part], pulls: Mapping[int, Part], is_push: bool) -> Written:
+        """Writes on all of these servers or on none, and then pulls. An error says which, or how to find out."""
         self.check_sizes(writes, pulls)
         number, pushes, has_one_server = self._next_number(), self._pushes + is_push, len(writes) == 1
         header = {"op": "prepare", "number": number, "pushes": pushes, "commits": has_one_server}
@@ -141,20 +159,26 @@ class Session:
             for server, part in writes.items()
         }
         with self._rejoining_if_cut_short(except_for=StaleError):
-            replies = first = self.ask(requests, pulls if has_one_server else None)
+            with _in_doubt(CollectiveTimeoutError if has_one_server else (), is_push):
+                replies = first = self.ask(requests, pulls if has_one_server else None)
             if not has_one_server:
-                replies = self.ask(dict.fromkeys(writes, Message({"op": "commit", "number": number})), pulls)
+                self.check_on_disk(first, "Nothing was changed.")
+                with _in_doubt(TopocommError, is_push):
+                    replies = self.ask(dict.fromkeys(writes, Message({"op": "commit", "number": number})), pulls)
             self._pushes, self.clock = pushes, self.clock + is_push
             for server in writes:
                 self._acknowledged[server] = number
         for server in (each for each in writes if first[each]["has_lost"] or replies[each]["has_lost"]):
             text = (
-                f"Server {self._links[server].address} has lost pushes that it had acknowledged, as after a power cut."
+                f"Server {self._store.servers[server]} has lost pushes that it had acknowledged, as after a power cut."
             )
             warnings.warn(text, RuntimeWarning, stacklevel=1)
-        return sum(replies[each]["removed"] for each in writes), not any(
-            each.get("has_stale_pulls") for each in replies.values()
-        )
+        # One commit on a disk is enough, as the other servers have the write prepared.
+        if all(replies[each].get("not_on_disk") for each in writes):
+            self.check_on_disk(replies, f"The {'push' if is_push else 'call'} counts, but a power cut could undo it.")
+        removed = [replies[each]["removed"] for each in writes]
+        has_pulled = not any(each.get("has_not_pulled") for each in replies.values())
+        return Written(None if removed[0] is None else sum(filter(None, removed)), has_pulled)
 
     def check_sizes(self, writes: Mapping[int, Part], pulls: Mapping[int, Part]) -> None:
         for server in {*writes, *pulls}:
@@ -165,10 +189,16 @@ class Session:
     def settle(self) -> list[Header]:
         """Finishes each write that a killed worker has left committed on one server and only prepared on another."""
         found = self.ask_all({"op": "list_writes"})
-        committed = {tuple(each) for reply in found for each in reply["committed"]}
+        waiting = list({(run, rank) for reply in found for run, rank, _ in reply["prepared"]})
+        asked = self.ask_all({"op": "list_writes", "of": waiting}) if waiting else ()
+        # A write that fails ends its worker's life. So a later write of that life shows that this one was committed.
+        last = dict[tuple[object, ...], int]()
+        for *worker, number in sorted(each for reply in asked for each in reply["committed"]):
+            last[*worker, number >> LIFE_SHIFT] = number
         for server, reply in enumerate(found):
-            for *worker, number in (each for each in reply["prepared"] if tuple(each) in committed):
-                self.ask_one(server, {"op": "commit", "of": worker, "number": number})
+            for *worker, number in reply["prepared"]:
+                if last.get((*worker, number >> LIFE_SHIFT), 0) >= number:
+                    self.ask_one(server, {"op": "commit", "of": worker, "number": number})
         return found
 
     @contextmanager
@@ -181,63 +211,63 @@ class Session:
             self.settle()
             yield
         except BaseException:
-            self._reopen()
+            self._servers.end_streams()
             raise
         with suppress(StaleError):
             self.ask_all({"op": "release"})
 
-    def close(self, has_ended_well: bool) -> None:
-        """If a worker `has_ended_well`, its next start is a new run of the job."""
+    def close(self, is_leaving: bool) -> None:
+        """The others do not wait for a worker that `is_leaving`, even if its launcher could restart it."""
         atexit.unregister(self._close_at_exit)
-        self._is_closed.set()
-        if has_ended_well and not self._must_rejoin:
+        self._is_closed = True
+        if is_leaving and not self._must_rejoin:
             with suppress(TopocommError):
                 leave = Message({"op": "leave", "is_anonymous": self._is_anonymous})
                 self._exchange(dict.fromkeys(self.servers, leave), {}, _LEAVE_SECONDS)
-        for channel in self._channels:
-            channel.close()
-        if self._heart.is_alive():
-            self._heart.join(2 + 10 * len(self.servers))
-        self._channels, self._links = [], [each._replace(client=None) for each in self._links]
+        self._servers.close()
 
     def _close_at_exit(self) -> None:
         if os.getpid() == self._pid:
-            self.close(has_ended_well=not hasattr(sys, "last_value"))
+            self.close(is_leaving=not self._arrival["will_restart"])
 
     def _check_servers(self) -> int:
         """Returns the size of the largest request that all of them take."""
-        status = Message({"op": "status"})
+        status, (addresses, namespace, resume) = Message({"op": "status"}), self._store
         # Server 0 is joined first, so it is asked last: if another has been joined, it has too.
         found = self.ask(dict.fromkeys(self.servers[1:], status)) | self.ask({0: status})
         first, instances = found[0]["identity"], dict[str, int]()
-        for server in self.servers:
-            identity, address = found[server]["identity"], self._links[server].address
+        for server, address in enumerate(addresses):
             if (twin := instances.setdefault(found[server]["instance"], server)) != server:
-                raise ArgumentError(f"{self._links[twin].address} and {address} are the same server. List it once.")
-            if identity and (identity["index"], identity["count"]) != (server, len(found)):
+                raise ArgumentError(f"{addresses[twin]} and {address} are the same server. List it once.")
+            if not (identity := found[server]["identity"]):
+                continue
+            if (resume is False or found[0]["may_replace"]) and bool(identity["index"]) == bool(server):
+                continue
+            if (identity["index"], identity["count"]) != (server, len(found)):
                 raise ArgumentError(
-                    f"Server {address} is number {identity['index'] + 1} of {identity['count']} in its store, and "
-                    f"{server + 1} of {len(found)} in this list. List the same servers in the same order. To change "
-                    "them, save a checkpoint, start new servers and load it."
+                    f"Server {address} is number {identity['index'] + 1} of {identity['count']} in the store "
+                    f"{namespace!r}, and {server + 1} of {len(found)} in this list. List the same servers in the same "
+                    "order. To change them, save a checkpoint, and load it in another namespace."
                 )
-            if identity and identity["store"] != (first and first["store"]):
+            if identity["store"] != (first and first["store"]):
                 raise PeerLostError(
-                    f"Server {address} belongs to another store than {self._links[0].address}, or that one has lost "
-                    "its values. A server that restarts needs --state."
+                    f"Server {address} has another store {namespace!r} than {addresses[0]}, or that one has lost its "
+                    "values. A server that restarts needs --state. resume=False starts anew."
                 )
         return min(int(each["most_bytes"]) for each in found.values())
 
     def _join(self) -> Header:
         """Starts a new life. From then on, the servers refuse any request of the last one that is still under way."""
-        join = {"op": "join", "process": self._process, "size": self._size, "count": len(self.servers)}
-        join |= {"is_restart": launch_env.is_restart(), "will_restart": launch_env.will_be_restarted()}
-        joined = self.ask_one(0, join | {"index": 0, "store": secrets.token_hex(8)})
-        self._life, self.clock = joined["life"], max(self.clock, joined["clock"])
-        self._number = self._life << LIFE_SHIFT
-        self.ask({each: Message(join | {"index": each, "store": joined["store"]}) for each in self.servers[1:]})
-        if self._heart.ident is None:
-            self._heart.start()
-        self._pushes = max(each["pushes"] * (each["life"] >= joined["first_life"]) for each in self.settle())
+        join, place = {"op": "join", "process": self._process}, {"index": 0, "count": len(self.servers)}
+        joined = self.ask_one(0, join | self._arrival | {"identity": place})
+        self._who, self.clock = {name: joined[name] for name in self._who}, max(self.clock, joined["clock"])
+        self._number = joined["life"] << LIFE_SHIFT
+        join |= {name: joined[name] for name in ("replaces", "may_replace")}
+        self.ask(
+            {each: Message(join | {"identity": joined["identity"] | {"index": each}}) for each in self.servers[1:]}
+        )
+        counts = self.settle()
+        self._pushes = max(each["pushes"] for each in counts) or max(each["of_rank"] for each in counts)
         self.ask_all({"op": "discard"})
         self._must_rejoin = False
         return joined
@@ -259,47 +289,33 @@ class Session:
     def _exchange(
         self, requests: Mapping[int, Message], sinks: Mapping[int, Sequence[Sink]], seconds: float
     ) -> dict[int, Header]:
-        started, waiting = time.monotonic(), {}
-        try:
-            for server, (header, arrays) in requests.items():
-                own = self._identity() | {"version": self.catalogue.version, "seconds": 0.9 * seconds}
-                if self._versions[server] < self.catalogue.version and header["op"] != "join":
-                    own["changes"] = self.catalogue.changes_since(self._versions[server])
-                waiting[server] = self._channels[server].submit(Message(own | header, arrays), sinks.get(server, ()))
-            for limit in sorted({min(_WARN_AFTER_SECONDS, seconds), seconds}):
-                futures.wait(waiting.values(), started + limit - time.monotonic())
-                for server in (each for each, reply in waiting.items() if not reply.done()):
-                    channel = self._channels[server]
-                    text = f"Server {channel.link.address} has not answered"
-                    why = _FIRST_CONTACT_HINT * (not self._life) + f" ({channel.problem})" * bool(channel.problem)
-                    if limit == seconds:
-                        raise CollectiveTimeoutError(f"{text} within {seconds:g} s.{why}")
-                    config.logger().warning("%s for %g s. Waiting up to %g s.%s", text, limit, seconds, why)
-        except BaseException:
-            self._reopen()
-            raise
-        replies = {server: reply.result() for server, reply in waiting.items()}
+        def stamped(server: int, header: Header) -> Header:
+            own = self._identity() | {"version": self.catalogue.version, "seconds": 0.9 * seconds}
+            if self._versions[server] < self.catalogue.version and header["op"] != "join":
+                own["changes"] = self.catalogue.changes_since(self._versions[server])
+            return own | header
+
+        sent = {server: Message(stamped(server, header), arrays) for server, (header, arrays) in requests.items()}
+        replies = self._servers.exchange(sent, sinks, seconds)
         for server, reply in replies.items():
             self._versions[server] = reply.get("version", self._versions[server])
             for change in reply.get("changes", ()):
                 self.catalogue.apply(change)
         return replies
 
-    def _reopen(self) -> None:
-        for server, link in enumerate(self._links):
-            self._channels[server].close()
-            self._channels[server] = Channel(link)
-
     def _identity(self) -> dict[str, Any]:
-        return {"worker": self._worker, "life": self._life, "clock": self.clock}
+        return {"namespace": self._store.namespace, **self._who, "clock": self.clock}
 
-    def _beat(self) -> None:
-        """Heartbeats show that this worker lives, and make TCP notice a server whose machine has restarted."""
-        channels, replies = list(map(Channel, self._links)), dict[int, futures.Future[Header]]()
-        while not self._is_closed.is_set():
-            for server, channel in enumerate(channels):
-                if server not in replies or replies[server].done():
-                    replies[server] = channel.submit(Message({"op": "heartbeat", **self._identity()}))
-            self._is_closed.wait(HEARTBEAT_SECONDS)
-        for channel in channels:
-            channel.close()
+
+@contextmanager
+def _in_doubt(kinds: type[TopocommError] | tuple[()], is_push: bool) -> Iterator[None]:
+    """Around a request that some server may have applied, though it ends in such an error."""
+    try:
+        yield
+    except kinds as error:
+        doubt = "The push may count, and num_pushes tells." if is_push else "The call may have taken effect."
+        raise type(error)(f"{str(error).removesuffix(' Nothing was changed.')} {doubt}") from None
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:24]

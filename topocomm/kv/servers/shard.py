@@ -3,23 +3,27 @@
 Each request is checked whole, then recorded, and only then applied. So one that is refused has changed nothing.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from topocomm.documents import Field
-from topocomm.errors import ArgumentError, PeerLostError
+from topocomm.errors import ArgumentError, CheckpointError, PeerLostError
 from topocomm.kv import checkpoint
 from topocomm.kv.arena import Arena
 from topocomm.kv.catalogue import Catalogue, Change
 from topocomm.kv.checkpoint import IDS
-from topocomm.kv.cluster import MOST_SERVERS, MOST_WORKERS
+from topocomm.kv.cluster import MOST_WORKERS
+from topocomm.kv.history import Call, History
 from topocomm.kv.keys import MOST_KEYS, RESIDUALS, VALUES, Array, Edit
-from topocomm.kv.repeats import CallHistory
 from topocomm.kv.servers import messages, requests
-from topocomm.kv.servers.messages import BehindError, Header, Message, StaleError
-from topocomm.kv.servers.requests import Gradient, Put, count_in
+from topocomm.kv.servers.messages import BehindError, Header, Message, ServerMemoryError, StaleError
+from topocomm.kv.servers.requests import Put, Write, count_in
+from topocomm.kv.servers.reserving import Reserver
+from topocomm.kv.servers.room import Room
 from topocomm.kv.servers.roster import Roster, Run, Worker, WorkerId
 from topocomm.kv.table import Table
 
@@ -44,15 +48,19 @@ class Prepared(NamedTuple):
 
     number: int
     pushes: int
-    writes: list[tuple[int, Gradient | Edit]]
+    writes: list[Write]
     request: Message
+    # By place, the rows that it will add.
+    new_rows: Counter[int]
 
 
 class Shard:
-    """`record` keeps a request, and is told whether that must outlast a power cut. It is not called during replay."""
+    """`record` keeps a request, and is told whether that may wait for room on the disk. It is unset during replay."""
 
-    def __init__(self, is_alive: Callable[[WorkerId], bool], most_bytes: int) -> None:
-        self.catalogue, self.roster, self._most_bytes = Catalogue(), Roster(is_alive), most_bytes
+    def __init__(self, is_alive: Callable[[WorkerId], bool], most_bytes: int, room: Room) -> None:
+        self.catalogue, self.roster, self._most_bytes, self._room = Catalogue(), Roster(is_alive), most_bytes, room
+        # Each server knows repeated edits by itself, as it decides on one while it applies it.
+        self._edits, self._edit_count = History(), 0
         # The store that it belongs to, its index, and the number of servers. The first worker decides them.
         self.identity: Header | None = None
         self.record: Callable[[Message, bool], None] | None = None
@@ -90,12 +98,24 @@ class Shard:
         messages.check_size(nbytes, self._most_bytes, "reply")
         self._just_pushed.clear()
         reply: Message = getattr(self, f"_{operation}")(Request(field, message.arrays[:own])) or Message({})
-        if pulls is None:
-            return Message(reply.header | {"has_stale_pulls": True})
-        return Message(reply.header, [*reply.arrays, *(array for each in pulls for array in self._pull(*each))])
+        try:
+            if pulls is not None:
+                self._room.check_read(nbytes)
+                return Message(reply.header, [*reply.arrays, *(array for each in pulls for array in self._pull(*each))])
+        except MemoryError:
+            # A write has been applied, so its worker must hear of that first.
+            if operation == "nothing":
+                raise
+        return Message(reply.header | {"has_not_pulled": True})
+
+    def summary(self) -> Header:
+        tables = self._tables.values()
+        nbytes = sum(each.header.rows * each.row_bytes for each in tables)
+        rows = sum(each.header.rows for each in tables if each.spec.is_table)
+        return {"keys": len(self.catalogue.specs), "rows": rows, "bytes": nbytes}
 
     def run_of(self, who: WorkerId) -> Run:
-        if (run := self.roster.runs.get(who[0])) is None or who[1] >= len(run.has_left):
+        if (run := self.roster.runs.get(who[0])) is None or who[1] >= len(run.progress.clocks):
             raise PeerLostError("It does not know this job. Only the first server in the list keeps jobs.")
         return run
 
@@ -107,12 +127,19 @@ class Shard:
                 for entry, arrays in map(requests.put_of, _puts_of(place, table)):
                     yield Message({"op": "put", "worker": list(who), "puts": [entry]}, arrays)
         state = {"identity": self.identity, "catalogue": self.catalogue.snapshot(), **self.roster.to_dict()}
-        yield Message({"op": "restore", **state})
+        yield Message({"op": "restore", "edits": self._edits.to_list(), "edit_count": self._edit_count, **state})
         yield from (each.request for each in self._prepared.values())
 
-    def _record(self, request: Request, is_durable: bool = False) -> None:
+    def _record(self, request: Request, may_wait: bool = False) -> None:
+        """What `may_wait` holds no values. So a store on a full disk can still be joined, read and saved."""
         if self.record:
-            self.record(Message(request.field.value, request.arrays), is_durable)
+            self.record(Message(request.field.value, request.arrays), may_wait)
+
+    def _reserver(self) -> Reserver:
+        def promised(place: int) -> int:
+            return sum(each.new_rows[place] for each in self._prepared.values())
+
+        return Reserver(self._room if self.record else None, self._tables, promised)
 
     def _nothing(self, request: Request) -> None:
         """For a request that only pulls, or only brings or fetches changes of the catalogue."""
@@ -120,83 +147,63 @@ class Shard:
     def _restore(self, request: Request) -> None:
         saved = request.field.value
         self.identity = saved["identity"]
+        self._edits, self._edit_count = History.parse(request.field["edits"]), saved.get("edit_count", 0)
         self.roster.restore(saved)
         self._apply_change(saved["catalogue"])
 
     # Workers come and go.
 
     def _join(self, request: Request) -> Message:
-        field, who, process = request.field, request.who, request.field["process"].text()
-        count = field["count"].integer(1, MOST_SERVERS)
-        identity = {"store": field["store"].text(), "index": field["index"].integer(0, count - 1), "count": count}
-        size, is_first = field["size"].integer(who[1] + 1, MOST_WORKERS), identity["index"] == 0
-        if self.identity is None and count_in(field["version"]):
-            raise PeerLostError("It has lost its values. A server that restarts needs --state.")
-        if self.identity and self.identity != identity | ({"store": self.identity["store"]} if is_first else {}):
-            raise ArgumentError("It belongs to another store, or to another place in the list of servers.")
-        known = self.roster.workers.get(who)
-        is_new_process = known is None or known.process != process
-        life = (known.life if known else 0) + 1 if is_first else count_in(field["life"])
-        if (is_first and is_new_process and field["life"].value) or (known and life < known.life):
-            self.roster.worker(who, -1)
-        is_restart, will_restart = field["is_restart"].flag(), field["will_restart"].flag()
-        if self.record:
-            # Who is alive cannot be known when the log is replayed.
-            field.value["is_deserted"] = not is_restart and self.roster.is_deserted(who)
-        if is_first and (who[0] in self.roster.runs or not is_new_process) and len(self.run_of(who).has_left) != size:
-            field["size"].refuse("that of the job")
-        self._record(request, is_durable=True)
-        self.identity, reply = self.identity or identity, dict[str, Any]()
-        if is_first:
-            is_deserted, version = field["is_deserted"].value, self.catalogue.version
-            run = self.roster.run_for(who, size, version, is_deserted) if is_new_process else self.run_of(who)
-            last, run.has_left[who[1]] = run.progress.join(who[1], will_restart) if is_new_process else None, False
-            reply = {"first_version": run.first_version, "attempt": run.attempt, "last_barrier": last}
-            reply["clock"] = int(run.progress.clocks[who[1]])
-        worker = self.roster.admit(who, process, life)
-        return Message({**reply, "store": self.identity["store"], "life": life, "first_life": worker.first_life})
+        """The service has decided on it. Only server 0 gets an `entry`, and only for a new process."""
+        header, who = request.field.value, request.who
+        self._record(request, may_wait=True)
+        self.identity = self.identity or header["identity"]
+        worker = self.roster.admit(who, header["process"], header["life"], header["replaces"])
+        if header["entry"]:
+            self.roster.enter_run(who, header["entry"])
+        return Message({"life": worker.life, "last_barrier": worker.last_barrier})
 
     def _leave(self, request: Request) -> None:
-        """A worker has ended without an error. One that `is_anonymous` can never come back."""
+        """A worker has closed its store. One that `is_anonymous` can never come back."""
         who, is_anonymous = request.who, request.field["is_anonymous"].flag()
-        self._record(request)
+        self._record(request, may_wait=True)
+        # The worker is kept, as its last write here may be what tells another server to commit.
+        self.roster.workers[who].process = ""
         if is_anonymous:
-            self.roster.workers.pop(who, None)
             self.roster.runs.pop(who[0], None)
         elif who[0] in self.roster.runs:
-            run = self.run_of(who)
-            run.has_left[who[1]], run.progress.will_restart[who[1]] = True, 0
+            self.run_of(who).progress.note_ended([who[1]])
 
     def _barrier(self, request: Request) -> None:
         progress, number = self.run_of(who := request.who).progress, request.field["number"].integer(0, 2**62)
         pushes = request.field["pushes"].integer(0, 2**62)
         if number > progress.barriers[who[1]]:
-            self._record(request)
+            self._record(request, may_wait=True)
             progress.reach_barrier(who[1], number, pushes)
 
     # Keys are made or loaded: first their values are put on every server, and then server 0 makes the change.
 
     def _put(self, request: Request) -> None:
         who, puts = request.who, requests.puts_in(request.field["puts"], request.arrays)
-        staged = self._staged.get(who, {})
-        specs = {place: staged[place].spec for place in (each.place for each in puts) if place in staged}
-        for put in puts:
-            if (put.place not in specs and VALUES not in put.planes) or specs.setdefault(
-                put.place, put.spec
-            ) != put.spec:
-                raise ArgumentError(f"A put to {put.spec} has no values, or is not like the one before it.")
-        self._record(request, is_durable=bool(request.field["is_last"].value))
+        staged, made = self._staged.get(who, {}), dict[int, Table]()
+        try:
+            self._reserver().for_puts(puts, staged, made, self._arena)
+            self._record(request)
+        except BaseException:
+            for table in made.values():
+                table.free()
+            raise
         self._staged[who] = staged
+        staged |= made
         for put in puts:
-            table = staged[put.place] = staged.get(put.place) or Table(put.spec, self._arena)
             for name, count in put.counters.items():
-                setattr(table.header, name, count)
-            table.put(put.ids, put.planes)
+                setattr(staged[put.place].header, name, count)
+            staged[put.place].put(put.ids, put.planes)
 
     def _discard(self, request: Request) -> None:
         """Drops what a worker has begun and will not finish."""
         if (who := request.who) in self._staged or who in self._prepared:
-            self._record(request)
+            self._record(request, may_wait=True)
             self._prepared.pop(who, None)
             for table in self._staged.pop(who, {}).values():
                 table.free()
@@ -208,12 +215,12 @@ class Shard:
         worker = self.roster.workers[request.who]
         if worker.last_change[0] == number:
             return Message({"at": worker.last_change[1], "is_new": True})
-        if repeated := self.catalogue.history.repeated_by(field["change"]["call"].optional(CallHistory.call_in)):
+        if repeated := self.catalogue.history.repeated_by(field["change"]["call"].optional(Call.parse)):
             return Message({"at": repeated, "is_new": False})
         if field["change"]["history"].value is not None:
             field["change"]["history"].refuse("null")
         change = self.catalogue.next(field["change"].value)
-        self._record(request, is_durable=True)
+        self._record(request)
         self._apply_change(change)
         worker.last_change = [number, self.catalogue.version]
         return Message({"at": self.catalogue.version, "is_new": True})
@@ -225,22 +232,27 @@ class Shard:
         if change["version"] > self.catalogue.version:
             if self.record and self.identity and self.identity["index"] == 0:
                 raise PeerLostError(
-                    "It has lost changes that it had made. Start every server anew, and load a checkpoint."
+                    "It has lost changes that it had made. Start a job with resume=False, and load a checkpoint."
                 )
             self.catalogue.check(change)
-            self._record(request)
+            self._record(request, may_wait=True)
             self._apply_change(change)
 
     def _apply_change(self, change: Change) -> None:
         self.catalogue.apply(change)
-        if change["kind"] not in ("add", "replace"):
+        if change["kind"] not in ("add", "replace", "states"):
             return
         places = {each["place"] for each in change["keys"] or ()}
         for place in list(self._tables) if change["kind"] == "replace" else ():
             if place not in places:
                 self._tables.pop(place).free()
         for who, staged in list(self._staged.items()):
-            self._tables |= {place: staged.pop(place) for place in places.intersection(staged)}
+            for place in places.intersection(staged):
+                if place not in self._tables:
+                    self._tables[place] = staged.pop(place)
+                elif staged[place].header.epoch == (rule := self.catalogue.rules.of(staged[place].spec.key)).epoch:
+                    self._tables[place].offer_states(staged.pop(place))
+                    self._tables[place].follow(rule)
             if not staged:
                 del self._staged[who]
 
@@ -250,13 +262,18 @@ class Shard:
         """With `commits`, this is the only server, and it commits at once."""
         field, worker = request.field, self.roster.workers.get(who := request.who, Worker(""))
         number, pushes, commits = count_in(field["number"]), count_in(field["pushes"]), field["commits"].flag()
-        has_lost = count_in(field["previous"]) > worker.committed
+        # The worker has had the reply to a commit that a restart of this server has lost.
+        is_owed = who in self._prepared and self._prepared[who].number == count_in(field["previous"])
+        has_lost = count_in(field["previous"]) > worker.committed and not is_owed
         if number > worker.committed:
             writes = requests.writes_in(field["writes"], request.arrays, self._tables)
             if self.record and len(writes) < len(field["writes"].value or ()):
                 raise self._missing(field)
+            new_rows = self._reserver().for_writes(writes, self.catalogue.rules)
             self._record(request)
-            self._prepared[who] = Prepared(number, pushes, writes, Message(field.value, request.arrays))
+            if is_owed:
+                self._apply_prepared(who, worker)
+            self._prepared[who] = Prepared(number, pushes, writes, Message(field.value, request.arrays), new_rows)
             if commits:
                 self._apply_prepared(who, worker)
         return Message({"removed": worker.removed, "has_lost": has_lost})
@@ -266,34 +283,46 @@ class Shard:
         who, number = request.field["of"].optional(worker_in) or request.who, count_in(request.field["number"])
         worker, prepared = self.roster.workers.get(who, Worker("")), self._prepared.get(who)
         if prepared and prepared.number == number:
-            self._record(request)
+            # Another server may have committed, so this one must not refuse.
+            self._record(request, may_wait=True)
             self._apply_prepared(who, worker)
         return Message({"removed": worker.removed, "has_lost": worker.committed < number})
 
     def _apply_prepared(self, who: WorkerId, worker: Worker) -> None:
-        prepared, removed = self._prepared.pop(who), 0
-        for place, write in prepared.writes:
+        prepared, removed = self._prepared.pop(who), list[int | None]()
+        for place, what, call in prepared.writes:
             # A checkpoint may have replaced the key since.
             if (table := self._table(place)) is None:
                 continue
-            rule = self.catalogue.rules.of(table.spec.key)
             self._just_pushed.pop(table, None)
-            if isinstance(write, Edit):
-                removed += table.edit(write)
-            elif write.ids is None:
-                table.update_in_place(write.decoded(), rule)
+            if isinstance(what, Edit):
+                removed.append(self._edit_once(table, what, call))
+                continue
+            rule = self.catalogue.rules.for_push(table.spec.key, what.optimizer)
+            if what.ids is None:
+                table.update_in_place(what.decoded(), rule)
             else:
-                rows = table.rows_of(write.ids, create=True)
-                self._just_pushed[table] = write.ids, table.update(rows, write.blocks[0], rule)
-        worker.committed, worker.pushes, worker.removed = prepared.number, prepared.pushes, removed
+                rows = table.rows_of(what.ids, create=True)
+                self._just_pushed[table] = what.ids, table.update(rows, what.blocks[0], rule)
+        worker.committed, worker.pushes, worker.removed = prepared.number, prepared.pushes, next(iter(removed), 0)
+        self.roster.pushes[who[1]] = max(prepared.pushes, self.roster.pushes.get(who[1], 0))
+
+    def _edit_once(self, table: Table, edit: Edit, call: Call | None) -> int | None:
+        if self._edits.repeated_by(call):
+            return None
+        if call:
+            self._edit_count += 1
+            self._edits.record(call, self._edit_count)
+        return table.edit(edit)
 
     def _list_writes(self, request: Request) -> Message:
-        """The writes that wait for a commit, the last that each worker has committed, and this worker's own."""
+        """The writes that wait for a commit, the last that each worker `of` a list has committed, and counts."""
         prepared = [[*who, each.number] for who, each in self._prepared.items()]
-        committed = [[*who, each.committed] for who, each in self.roster.workers.items() if each.committed]
-        own = self.roster.workers[request.who]
-        life = own.committed >> messages.LIFE_SHIFT
-        return Message({"prepared": prepared, "committed": committed, "pushes": own.pushes, "life": life})
+        asked, workers = map(worker_in, request.field["of"].elements(MOST_KEYS)), self.roster.workers
+        committed = [[*who, workers[who].committed] for who in asked if who in workers]
+        of_ranks, own = self.roster.pushes, self.roster.workers[request.who].pushes
+        pushes = {"pushes": own, "of_rank": of_ranks.get(request.who[1], 0), "has_pushes": any(of_ranks.values())}
+        return Message({"prepared": prepared, "committed": committed, **pushes})
 
     # Reading.
 
@@ -305,18 +334,20 @@ class Shard:
             return [pushed[1]]
         rows = table.rows_of(ids, create=False)
         if (missing := rows < 0).any():
-            if create:
-                place = self.catalogue.places[table.spec.key]
-                self._create_rows(
-                    Request(Field({"op": "create_rows", "place": place}, "", ArgumentError), [ids[missing]])
-                )
+            # Without room for them, the rows still read as what they would start with.
+            with suppress(CheckpointError, ServerMemoryError):
+                if create:
+                    header = {"op": "create_rows", "place": self.catalogue.places[table.spec.key]}
+                    self._create_rows(Request(Field(header, "", ArgumentError), [ids[missing]]))
             table.read(ids, False, out := np.empty((len(ids), table.spec.size), table.spec.dtype))
             return [out]
         return [table.take(VALUES, rows)]
 
     def _create_rows(self, request: Request) -> None:
+        place, ids = request.field["place"].value, request.arrays[0].view(np.uint64)
+        self._reserver().for_rows(place, len(ids))
         self._record(request)
-        self._tables[request.field["place"].value].rows_of(request.arrays[0].view(np.uint64), create=True)
+        self._tables[place].rows_of(ids, create=True)
 
     def _describe(self, request: Request) -> Message:
         headers = (self._existing(each, request.field).header for each in request.field["places"].elements(MOST_KEYS))
@@ -329,6 +360,7 @@ class Shard:
 
     def _read(self, request: Request) -> Message:
         reads = requests.reads_in(request.field["reads"], self._tables)
+        self._room.check_read(sum(each.nbytes for each in reads))
         messages.check_size(sum(each.nbytes for each in reads), 2 * self._most_bytes + checkpoint.CHUNK_BYTES, "reply")
         planes = ((table.ids() if plane == IDS else table.plane(plane))[rows] for table, plane, rows in reads)
         return Message({}, [each.copy() for each in planes])

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from topocomm.kv import checkpoint
-from topocomm.kv.asynchronous import NewKeys
-from topocomm.kv.checkpoint import Fetch, Manifest, Saved
+from topocomm.kv.checkpoint import Manifest, Saved
 from topocomm.kv.keys import ID, RESIDUALS, VALUES, Array, Key
+from topocomm.kv.loading import Contents
 from topocomm.kv.servers import requests
 from topocomm.kv.servers.messages import Message
 from topocomm.kv.servers.requests import Put
@@ -28,34 +28,30 @@ class _Chunk(NamedTuple):
     nbytes: int
 
 
-def upload(session: Session, new: NewKeys, places: Iterable[int]) -> dict[int, Array]:
+def upload(session: Session, new: Contents, places: Iterable[int]) -> dict[int, Array]:
     """Puts the keys on the servers, and returns the sum of each place's residuals."""
-    parts, residuals, nbytes, touched = defaultdict[int, Part](Part), dict[int, Array](), 0, set[int]()
-    budget = min(checkpoint.CHUNK_BYTES, session.most_bytes)
+    parts, residuals, nbytes = defaultdict[int, Part](Part), dict[int, Array](), 0
+    # Two thirds, which leaves room for the catalogue's changes that a request brings along.
+    budget = min(checkpoint.CHUNK_BYTES, session.most_bytes * 2 // 3)
 
-    def flush(is_last: bool) -> None:
+    def flush() -> None:
         session.check_sizes(parts, {})
-        touched.update(parts)
-        session.ask(
-            {
-                each: Message({"op": "put", "puts": parts[each].entries, "is_last": is_last}, parts[each].arrays)
-                for each in (touched if is_last else list(parts))
-            }
-        )
+        puts = {each: Message({"op": "put", "puts": part.entries}, part.arrays) for each, part in parts.items()}
+        session.check_on_disk(session.ask(puts), "Nothing was changed.")
         parts.clear()
 
     for saved, place in zip(new.keys, places, strict=False):
-        for server, put in _puts(saved, place, new.fetch, len(session.servers), budget):
+        for server, put in _puts(saved, place, new, len(session.servers), budget):
             entry, arrays = requests.put_of(put)
-            size = sum(each.nbytes for each in arrays)
+            size = sum(each.nbytes for each in arrays) + len(str(entry)) + 32
             if nbytes + size > budget or len(parts[server].entries) >= _MOST_ENTRIES:
-                flush(is_last=False)
+                flush()
                 nbytes = 0
             parts[server].add(entry, *arrays)
             nbytes += size
         for residual in checkpoint.residuals(saved, new.fetch):
             residuals[place] = residual + residuals.get(place, 0)
-    flush(is_last=True)
+    flush()
     return residuals
 
 
@@ -88,7 +84,7 @@ def download(session: Session, manifest: Manifest, residuals: Mapping[int, Array
             for server, part in ranges_of(spec, entry["place"], len(servers)):
                 yield _Chunk(server, entry | {"first": 0, "end": 1}, (part.stop - part.start) * itemsize)
 
-    arrays = _read(session, (each for saved in manifest.keys for plane in saved.parts for each in chunks(saved, plane)))
+    arrays = _read(session, (each for tensor in manifest.tensors() for each in chunks(*tensor)))
 
     def chunks_of(saved: Saved, plane: int) -> Iterable[Array]:
         return (
@@ -98,17 +94,19 @@ def download(session: Session, manifest: Manifest, residuals: Mapping[int, Array
     return checkpoint.contents(manifest, chunks_of)
 
 
-def _puts(saved: Saved, place: int, fetch: Fetch, servers: int, budget: int) -> Iterator[tuple[int, Put]]:
-    spec, counters = saved.spec, {"step": saved.step, "pushes": saved.pushes, "epoch": 0}
+def _puts(saved: Saved, place: int, new: Contents, servers: int, budget: int) -> Iterator[tuple[int, Put]]:
+    spec, counters = saved.spec, {"step": saved.step, "pushes": saved.pushes, "epoch": new.epoch}
     if not spec.is_table:
-        for plane in saved.planes:
-            for server, part in ranges_of(spec, place, servers):
-                own = fetch(saved, plane, part.start, size := part.stop - part.start)
-                yield server, Put(place, spec._replace(shape=(size,)), counters, None, {plane: own})
+        for server, part in ranges_of(spec, place, servers):
+            empty = Put(place, spec._replace(shape=(size := part.stop - part.start,)), counters, None, {})
+            # A key without states still has its step.
+            yield from [(server, empty)] * (not saved.planes)
+            for plane in saved.planes:
+                yield server, empty._replace(planes={plane: new.fetch(saved, plane, part.start, size)})
         return
     for server in range(servers):
         yield server, Put(place, spec, counters, np.empty(0, ID), {VALUES: np.empty(0, spec.dtype)})
-    for ids, planes in checkpoint.batches(saved, fetch, max(1, budget // (16 + 24 * spec.size))):
+    for ids, planes in checkpoint.batches(saved, new.fetch, max(1, budget // (16 + 24 * spec.size))):
         assert ids is not None
         for server, rows in enumerate(rows_of(ids, servers)):
             yield server, Put(place, spec, counters, ids[rows], {number: each[rows] for number, each in planes.items()})
