@@ -246,7 +246,9 @@ def test_only_a_torn_last_record_is_dropped_and_other_damage_names_the_remedy(tm
     # A length in the last record that has grown cannot be told from a record that is cut short.
     if how == "flipped" and ends[-2] <= at < ends[-2] + 16:
         return
-    if at < ends[0] or how == "flipped":
+    # Zeros from a record's first byte on may all be one record's.
+    has_zeroed_several = how == "zeroed" and at < ends[-2] and at not in ends
+    if at < ends[0] or how == "flipped" or has_zeroed_several:
         with pytest.raises(kv.CheckpointError, match=r"damaged at byte.*load a checkpoint"):
             list(log.Log(path).replay())
         assert path.read_bytes() == damaged

@@ -205,3 +205,23 @@ def test_torchruns_restart_needs_no_resume_but_its_next_launch_does(servers):
     first, second = (run("-m", "torch.distributed.run", *flags, *script, env=servers) for _ in range(2))
     assert succeeded(first).split() == ["12", "12"]
     assert (second.returncode, second.stdout, "resume=True" in second.stderr) == (1, "", True)
+
+
+def in_an_elastic_job(is_killed):
+    with kv.create("dist_async", resume=False, timeout=30) as store:
+        store.init("w", 0 * ONE)
+        store.set_optimizer("sgd", lr=1)
+        os.write(1, b"%d" % store.pushpull("w", -ONE).item())
+        if is_killed:
+            die()
+
+
+def test_an_elastic_job_that_grows_keeps_its_values(servers):
+    def worker(agent, rank, size):
+        env = {"RANK": rank, "WORLD_SIZE": size, "GROUP_WORLD_SIZE": size, "TORCHELASTIC_RUN_ID": "elastic"}
+        env |= {"TORCHELASTIC_ERROR_FILE": f"/tmp/{agent}/job/attempt_0/0/error.json", "TOPOCOMM_KV_NAMESPACE": "grows"}
+        return run("-c", f"import {__name__} as m; m.in_an_elastic_job({size == '1'})", env=servers | env)
+
+    first, too_early, old, new = (worker(*each) for each in ("a01", "b12", "a02", "b12"))
+    assert [each.stdout for each in (first, too_early, old, new)] == ["1", "", "2", "3"]
+    assert "may be joining" in too_early.stderr

@@ -1,6 +1,7 @@
 """The modules in ordinary training loops, beside torch's own."""
 
 import copy
+import gc
 import io
 import os
 import subprocess
@@ -135,7 +136,36 @@ def back_to_the_best(model, optimizer):
     plain_steps(model, optimizer)
 
 
+def with_hooks(model, optimizer):
+    for each in model.parameters():
+        each.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    each_step(lambda model, _, ids: loss(model, ids // 2).backward())(model, optimizer)
+
+
+def with_states_cleared(model, _):
+    optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss(model, torch.arange(ROWS)).backward()
+        optimizer.step()
+        optimizer.state.clear()
+
+
+def after_a_step_that_raised(model, optimizer):
+    handle = optimizer.register_step_post_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        plain_steps(model, optimizer, 3)
+    handle.remove()
+    plain_steps(model, optimizer)
+
+
 LOOPS = {
+    "with hooks": with_hooks,
+    "with states cleared": with_states_cleared,
+    "after a step that raised": after_a_step_that_raised,
+    "with a group's own start": lambda model, _: plain_steps(
+        model, optim.Adagrad([{"params": model.parameters(), "initial_accumulator_value": 5}])
+    ),
     "scaled": scaled,
     "scaled and clipped": partial(scaled, clips=True),
     "clipped by value": each_step(lambda model, *_: nn.utils.clip_grad_value_(model.parameters(), 0.01)),
@@ -255,6 +285,81 @@ def test_a_program_that_relied_on_the_backward_pass_is_shown_the_lines_to_change
             plain_steps(model, optim.SGD(model[1].parameters()))
     with pytest.raises(ValueError, match=r"optimizer\.step\(\)"):
         from topocomm.kv.nn import accumulate  # noqa: F401
+
+
+def with_frozen_objects(model):
+    gc.freeze()
+    try:
+        plain_steps(model, optim.SGD(model[1].parameters()))
+    finally:
+        gc.unfreeze()
+
+
+def with_the_head_alone_unfrozen(model):
+    model.requires_grad_(False)[1].requires_grad_(True)
+    plain_steps(model, optim.SGD(model[1].parameters()))
+
+
+def clearing_only_the_head(model):
+    (optimizer := optim.SGD(model.parameters())).zero_grad = model[1].zero_grad
+    plain_steps(model, optimizer)
+
+
+@pytest.mark.parametrize("train", [with_frozen_objects, with_the_head_alone_unfrozen, clearing_only_the_head])
+def test_so_are_its_variants(train):
+    with kv.create() as store:
+        model = pair(store)[0]
+        store.set_optimizer("sgd", lr=1)
+        with pytest.raises(ValueError, match=r"optimizer\.zero_grad\(\)"):
+            train(model)
+        model.zero_grad()
+        model[0].requires_grad_(False)
+        before = weights(store)
+        plain_steps(model, optim.SGD(model[1].parameters()))
+        assert torch.equal(weights(store), before)
+
+
+def test_what_treats_the_empty_parameter_as_the_rows_is_refused():
+    with kv.create() as store:
+        (ours, theirs), ids = pair(store), batches(3)[0]
+        penalty = sum(each.square().sum() for each in ours.parameters())
+        with pytest.raises(ValueError, match="weight_decay"):
+            (loss(ours, ids) + penalty).backward()
+        with pytest.raises(ValueError, match="Call backward"):
+            (ours[0].rows.grad,) = torch.autograd.grad(loss(ours, ids), [ours[0].rows])
+        optimizers = [optim.Adagrad(each.parameters()) for each in (ours, theirs)]
+        plain_steps(theirs, optimizers[1])
+        optimizers[0].load_state_dict(optimizers[1].state_dict())
+        with pytest.raises(ValueError, match="states of a torch module"):
+            plain_steps(ours, optimizers[0])
+        del optimizers[0].state[ours[0].rows]
+        plain_steps(ours, optimizers[0])
+        assert not torch.equal(weights(store), WEIGHTS)
+
+
+def test_a_new_optimizer_goes_on_with_the_states_that_were_just_loaded(store, tmp_path):
+    ours, theirs = pair(store)
+    plain_steps(ours[0], optim.Adagrad(ours[0].parameters(), 0.1))
+    store.save(tmp_path / "c")
+    store.load(tmp_path / "c")
+    plain_steps(ours[0], optim.Adagrad(ours[0].parameters(), 0.1))
+    for optimizer in [optim.Adagrad(theirs[0].parameters(), 0.1)] * 2:
+        plain_steps(theirs[0], optimizer)
+    assert_alike(ours, theirs)
+
+
+class Normalised(Embedding):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.gain, self.norm = nn.Parameter(torch.rand(DIM)), nn.LayerNorm(DIM)
+
+
+def test_a_subclass_saves_and_loads_what_it_adds_and_the_padding_keeps_its_place(store):
+    one, other = (Normalised(store, key, DIM, padding_idx=0) for key in "tu")
+    store.set_rows("t", WEIGHTS[1:], row_ids=range(1, ROWS))
+    other.load_state_dict(state := one.state_dict())
+    assert (list(state), len(state["weight"])) == (["weight", "gain", "norm.weight", "norm.bias"], ROWS)
+    assert_alike(one, other)
 
 
 def test_what_would_silently_miss_the_table_is_refused():

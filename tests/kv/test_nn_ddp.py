@@ -81,7 +81,7 @@ def drifting():
             plain_steps(wrapped, optimizer)
 
     def rescaled(store, model, optimizer):
-        store.set_optimizer("sgd", rescale_grad=1 / 2)
+        store.set_optimizer("sgd", rescale_grad=1 / (2 * 7))
         plain_steps(DistributedDataParallel(model), optimizer)
 
     def by_hand(store, model, optimizer):
@@ -95,14 +95,19 @@ def drifting():
     def at_different_rates(store, model, optimizer):
         plain_steps(model, optim.SGD(model.parameters(), 1 + rank()))
 
+    def loaded_on_one_rank(*_):
+        with kv.create("local") as own:
+            model = pair(own)[0]
+            own.set_rows("t", torch.ones(1, 4) * rank(), row_ids=[3])
+            plain_steps(DistributedDataParallel(model), optim.SGD(model.parameters()))
+
     dist.init_process_group("gloo")
-    return [
-        attempt(each)
-        for each in (outside, never_synchronised, rescaled, by_hand, skipping_the_table, at_different_rates)
-    ]
+    uses = (loaded_on_one_rank, outside, never_synchronised, rescaled, by_hand, skipping_the_table, at_different_rates)
+    return list(map(attempt, uses))
 
 
 def test_what_would_make_replicas_drift_or_mix_rows_is_refused():
-    texts = ["Put it inside", "outside no_sync", "Remove rescale_grad", "this worker's own ids", *["MismatchError"] * 2]
+    texts = ["same seed", "Put it inside", "outside no_sync", "Remove rescale_grad", "this worker's own ids"]
+    texts += ["MismatchError"] * 2
     for errors in job(drifting, 2):
         assert [text if text in error else error for text, error in zip(texts, errors, strict=True)] == texts

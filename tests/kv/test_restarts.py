@@ -24,9 +24,9 @@ def start(tmp_path):
     return str(tmp_path / "c")
 
 
-def launched(function, ranks, *arguments, env):
+def launched(function, ranks, *arguments, env, restarts=1):
     """Each rank's result, sorted."""
-    launch = (sys.executable, "-m", "topocomm", "launch", "-n", ranks, "--max-restarts", 1, "--")
+    launch = (sys.executable, "-m", "topocomm", "launch", "-n", ranks, "--max-restarts", restarts, "--")
     script = f"import os, {__name__} as m; os.write(1, b'%f ' % m.{function.__name__}(*{arguments}))"
     process = run("-c", script, prefix=launch, env=env | {"TOPOCOMM_TIMEOUT": "30"})
     assert "Starting it again" in process.stderr
@@ -157,6 +157,49 @@ def test_every_resumed_job_may_go_back_to_its_stores_own_checkpoint(create, tmp_
             found.append(store.pull("w").item())
             store.push("w", np.nan * ONE)
     assert found == [1, 1, 1]
+
+
+def test_loads_take_effect_again_where_no_training_has_followed_them(create, tmp_path):
+    for value in (1, 2):
+        with kv.create() as store:
+            store.init("w", value * ONE)
+            store.save(tmp_path / str(value))
+
+    def run_once(pushes):
+        with create("servers", namespace="evaluated", resume=True) as store:
+            found = [store.load(tmp_path / name) or store.pull("w").item() for name in "12"]
+            for _ in range(pushes):
+                store.push("w", 7 * ONE)
+            return found
+
+    assert list(map(run_once, (0, 0, 1, 0))) == [[1, 2], [1, 2], [1, 2], [7, 7]]
+
+
+def as_torch_resumes(path):
+    """It dies twice before its second checkpoint, and once after. Each step also makes a new row."""
+    import torch
+
+    from topocomm.kv.nn import Embedding
+
+    with kv.create("dist_async") as store:
+        model, first = Embedding.from_pretrained(store, "t", torch.zeros(1, 1), False, initializer="zeros"), 0
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        if os.path.exists(path):
+            state, first = torch.load(path)
+            model.load_state_dict(state)
+        for step in range(first, 9):
+            optimizer.zero_grad()
+            (-model(torch.tensor([0, 1 + step])).sum()).backward()
+            optimizer.step()
+            if step % 3 == 2:
+                torch.save([model.state_dict(), step + 1], path)
+            if (os.environ["TOPOCOMM_RESTART_COUNT"], step) in (("0", 4), ("1", 4), ("2", 7)):
+                die()
+        return model.state_dict()["weight"].sum().item()
+
+
+def test_a_models_state_is_loaded_at_each_restart_of_the_whole_job(servers, tmp_path):
+    assert launched(as_torch_resumes, 1, str(tmp_path / "c"), env=servers, restarts=3) == [18]
 
 
 def loading_other_contents(path):

@@ -176,12 +176,20 @@ def ended_ranks() -> list[int]:
     return []
 
 
-def restarting_agent() -> str:
-    """Names the `torchrun` that has started this process, if that may restart the job. Its count of restarts misses
-    those that another machine has caused, and its id may be that of an earlier job."""
+def agent() -> str:
+    """Names the `torchrun` that has started this process. Its count of restarts misses those that another machine has
+    caused, and its id may be that of an earlier job."""
     parents = Path(variable("TORCHELASTIC_ERROR_FILE") or "").parents
     # The agent's own temporary folder holds attempt_N/RANK/error.json.
-    return str(parents[2]) if number("TORCHELASTIC_MAX_RESTARTS", 0) and len(parents) > 3 else ""
+    return str(parents[2]) if len(parents) > 3 else ""
+
+
+def agent_restarts_failed_jobs() -> bool:
+    return number("TORCHELASTIC_MAX_RESTARTS", 0) > 0
+
+
+def has_other_agents() -> bool:
+    return number("GROUP_WORLD_SIZE", 1) > 1
 
 
 def machine() -> str:

@@ -29,6 +29,7 @@ _SETTERS = {
     "learning_rate": "set_learning_rate",
     "compression": "set_gradient_compression",
 }
+_JOB_HAS_GONE_ON = "its job has saved that, and has gone on"
 
 
 class Membership(NamedTuple):
@@ -55,6 +56,7 @@ class AsyncBackend(ABC):
 
     def __init__(self, member: Membership, staleness: int | None, timeout: float, deterministic: bool) -> None:
         self.rank, self.size, self._set_up, last = member
+        self.signature: str | None = self._set_up.signature
         self._staleness, self._timeout, self._sums = staleness, timeout, HostSums(deterministic)
         # A restarted worker passes the barriers of its set-up again, and then counts on from where it left off.
         self._barriers, self._barriers_before_restart = 0, last.number if last else 0
@@ -104,8 +106,12 @@ class AsyncBackend(ABC):
             self._publish_once(change, self._set_up.of_setting(change), _SETTERS[change["kind"]])
 
     def edit(self, edit: Edit) -> int | None:
+        name = f"{'load_state_dict' if edit.part_of else f'{edit.kind}_rows'} of {edit.spec.key!r}"
+        if edit.part_of and self._set_up.is_behind_the_job(edit.part_of.saved_by):
+            self._log_skipped(name, _JOB_HAS_GONE_ON)
+            return None
         if (removed := self._edit(edit, self._set_up.of_edit(edit))) is None:
-            self._log_skipped(f"{edit.kind}_rows of {edit.spec.key!r}")
+            self._log_skipped(name)
         return removed
 
     def push(self, pushes: Sequence[Push], pulls: Sequence[Pull]) -> None:
@@ -117,7 +123,7 @@ class AsyncBackend(ABC):
         self._push(summed, pulls)
 
     def save(self, path: str, new_manifest: NewManifest) -> None:
-        self._save(path, lambda rules: new_manifest(rules)._replace(saved_by=self._set_up.signature))
+        self._save(path, lambda rules: new_manifest(rules)._replace(saved_by=self.signature))
 
     @contextmanager
     def reading(self, path: str) -> Iterator[tuple[Manifest, Fetch]]:
@@ -126,10 +132,13 @@ class AsyncBackend(ABC):
 
     def load(self, contents: Contents, path: str, manifest: Manifest) -> None:
         name = f"the load of {path!r}"
-        if self._set_up.is_behind_the_job(manifest):
-            self._log_skipped(name, "its job has saved that, and has gone on")
+        if self._set_up.is_behind_the_job(manifest.saved_by):
+            self._log_skipped(name, _JOB_HAS_GONE_ON)
             return
-        has_effect = self._publish_once(contents, self._set_up.of_load(contents.kind, manifest), name)
+        call = self._set_up.of_load(contents, manifest, self.catalogue.history, self._count_all_pushes())
+        has_effect = self._publish_once(contents, call, name)
+        if contents.kind == "replace":
+            self._set_up.has_loaded_values()
         if has_effect and contents.kind == "replace" and self._pushes_at_start == self.pushes > 0:
             text = "Worker %d has loaded %r. Its num_pushes is still %d, though the checkpoint may lack some of those."
             config.logger().warning(text, self.rank, path, self.pushes)
@@ -158,8 +167,8 @@ class AsyncBackend(ABC):
         return has_effect
 
     def _log_skipped(self, name: str, reason: str = "the store has had that call already") -> None:
-        """Before any push, the call would only have done the same again, which is worth no warning."""
-        level = logging.WARNING if name not in self._warned_of and self._has_been_pushed() else logging.INFO
+        """Before any push, another worker has just made the call, which is worth no warning."""
+        level = logging.WARNING if name not in self._warned_of and self._count_all_pushes() else logging.INFO
         config.logger().log(level, "Worker %d skips %s in its set-up, as %s.", self.rank, name, reason)
         self._warned_of |= {name} if level == logging.WARNING else set()
 
@@ -203,7 +212,7 @@ class AsyncBackend(ABC):
     @abstractmethod
     def pull(self, pulls: Sequence[Pull]) -> None: ...
     @abstractmethod
-    def _has_been_pushed(self) -> bool: ...
+    def _count_all_pushes(self) -> int: ...
     @abstractmethod
     def _save(self, path: str, new_manifest: NewManifest) -> None: ...
     @abstractmethod

@@ -19,6 +19,8 @@ class Backend(Protocol):
     rank: int
     size: int
     runs_updaters: bool
+    # Marks what this process saves, if its job may go on without it.
+    signature: str | None
 
     @property
     def catalogue(self) -> Catalogue:

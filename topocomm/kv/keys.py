@@ -108,6 +108,14 @@ class Edit(NamedTuple):
     ids: Array | None = None
     planes: Sequence[Array] = ()
     number: int = 0
+    part_of: "ModuleState | None" = None
+
+
+class ModuleState(NamedTuple):
+    """What a torch module loads, in several edits. `saved_by` is as in a checkpoint's manifest."""
+
+    checksum: str
+    saved_by: str | None
 
 
 def key_in(field: Field) -> Key:

@@ -12,8 +12,9 @@ import numpy as np
 
 from topocomm.kv.catalogue import Change
 from topocomm.kv.checkpoint import Manifest
-from topocomm.kv.history import MOST_SET_UP_CALLS, Call
+from topocomm.kv.history import MOST_SET_UP_CALLS, Call, History
 from topocomm.kv.keys import Array, Edit, Key
+from topocomm.kv.loading import Contents
 
 
 class SetUp:
@@ -25,7 +26,7 @@ class SetUp:
         # The catalogue's version after this worker's last setting or load. A call can only repeat a later one.
         self.version = 0
         # Rows are written anew after any of these has changed: the load, the table's deletion, the same rows' values.
-        self._last_load, self._last_deletion, self._last_values = "", dict[Key, str](), dict[str, str]()
+        self._last_load, self._last_deletion, self._last_values = 0, dict[Key, str](), dict[str, str]()
 
     def end(self) -> None:
         self._calls_left = 0
@@ -36,32 +37,45 @@ class SetUp:
         names = [_digest(change, self._run), *[_digest(change)] * bool(self._calls_left)]
         return self._call(_digest(change["kind"], change.get("keys")), names, names, self.version)
 
-    def of_load(self, kind: str, manifest: Manifest) -> Call:
-        """A checkpoint of this very store takes it back, which each attempt may do anew."""
-        is_ours = (manifest.saved_by or "").startswith(f"{self._store}/")
-        name = _digest(kind, manifest.checksum, self._attempt * is_ours)
-        self._last_load = name if kind == "replace" else self._last_load
-        return self._call(kind, [name], [name], self.version)
+    def of_load(self, contents: Contents, manifest: Manifest, history: History, pushes: int) -> Call:
+        """`pushes` counts those of all the workers.
 
-    def is_behind_the_job(self, manifest: Manifest) -> bool:
-        """Whether it is in its set-up, and another process of the job that still runs has saved this checkpoint."""
-        saved_by = manifest.saved_by or ""
-        return bool(self._calls_left) and saved_by.startswith(f"{self._attempt}/") and saved_by != self.signature
+        An attempt skips an earlier one's load only to keep the training since. Even so, it may take the store back to
+        one of its own checkpoints, or to the states of a torch optimizer.
+        """
+        kind, loaded_at = contents.kind, _digest(contents.kind, pushes)
+        names = [_digest(kind, manifest.checksum, self._attempt), _digest(kind, manifest.checksum)]
+        goes_back = (manifest.saved_by or "").startswith(f"{self._store}/") or contents.fields.get("is_partial")
+        is_untrained = history.repeated_by(Call(kind, self._run, [], [loaded_at], 0))
+        return self._call(kind, [*names, loaded_at], names[: 1 if goes_back or is_untrained else 2], self.version)
+
+    def has_loaded_values(self) -> None:
+        self._last_load = self.version
+
+    def is_behind_the_job(self, saved_by: str | None) -> bool:
+        """Whether it is in its set-up, and that is the signature of another process of the job that still runs."""
+        return bool(self._calls_left and saved_by and saved_by.startswith(f"{self._attempt}/")) and (
+            saved_by != self.signature
+        )
 
     def of_edit(self, edit: Edit) -> Call | None:
         if edit.ids is None:
             return None
         key = edit.spec.key
-        subject = _digest(edit.kind, key, _checksum(edit.ids))
+        subject = _digest(edit.kind, key, checksum(edit.ids))
         before = [self._last_load, self._last_values.get(subject, "")]
-        if edit.kind == "delete":
+        if edit.part_of:
+            # The rest of the model goes back to that state whenever the whole job starts again, so the table does too.
+            earlier = self._last_values.get(subject := _digest(subject, "of a module"), "")
+            names = matches = [_digest(subject, edit.part_of.checksum, self._attempt, self._last_load, earlier)]
+        elif edit.kind == "delete":
             names = matches = [_digest(subject, self._run, *before)]
             self._last_deletion[key] = names[0]
         else:
-            values, before = _checksum(edit.planes[0]), [*before, self._last_deletion.get(key, "")]
+            values, before = checksum(edit.planes[0]), [*before, self._last_deletion.get(key, "")]
             # A restarted worker may have drawn other random values. Another may have skipped this one's load.
             matches = [_digest(subject, values, *before), _digest(subject, self._run, self._rank, *before)]
-            names = list(dict.fromkeys([*matches, _digest(subject, values, "", "", "")]))
+            names = list(dict.fromkeys([*matches, _digest(subject, values, 0, "", "")]))
         if self._calls_left:
             self._last_values[subject] = names[0]
         return self._call(subject, names, matches, 0)
@@ -77,5 +91,5 @@ def _digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
 
-def _checksum(array: Array) -> str:
+def checksum(array: Array) -> str:
     return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()

@@ -96,8 +96,8 @@ class SharedMemoryBackend(AsyncBackend):
         self._segment.close()
         self._forget_tables()
 
-    def _has_been_pushed(self) -> bool:
-        return bool(self._writes[: self.size].any())
+    def _count_all_pushes(self) -> int:
+        return int(self._writes[: self.size].sum())
 
     def _edit(self, edit: Edit, call: Call | None) -> int | None:
         with self._writing([edit.spec], counter := self.size + self.rank, with_catalogue=bool(call)) as ((table,), _):

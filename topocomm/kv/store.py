@@ -18,7 +18,7 @@ from topocomm.kv.backend import Backend, Checked
 from topocomm.kv.catalogue import Change
 from topocomm.kv.checkpoint import Manifest
 from topocomm.kv.compression import Compression
-from topocomm.kv.keys import Array, Edit, Key, Pull, Push, Spec, checked_key, last_of_duplicates, paired
+from topocomm.kv.keys import Array, Edit, Key, ModuleState, Pull, Push, Spec, checked_key, last_of_duplicates, paired
 from topocomm.kv.optimizers import Optimizer
 from topocomm.kv.rules import Rule, Rules, Updater
 from topocomm.kv.values import ArrayReader, Like
@@ -35,6 +35,8 @@ class KVStore:
     def __init__(self, kind: str, backend: Backend) -> None:
         self._kind, self._backend, self._lock, self._pid = kind, backend, threading.RLock(), os.getpid()
         self._likes: dict[Key, Like] = {}
+        # For each table: a weak reference to what is known of the torch optimizer whose states it has.
+        self._stepped_by: dict[Key, Callable[[], object]] = {}
         # The first table with each random initializer and seed.
         self._seeded: dict[tuple[str, int], Key] = {}
         self._is_closed = False
@@ -200,11 +202,7 @@ class KVStore:
 
     def delete_rows(self, key: Key, *, row_ids: Any) -> int:
         """Removes rows of a table, with their optimizer's state, and returns how many there were."""
-
-        def edit(given: Arguments, spec: Spec) -> Edit:
-            return Edit("delete", spec, np.unique(given.reader.ids(row_ids)))
-
-        return self._edit("delete_rows", key, edit) or 0
+        return self._delete_rows(key, row_ids)
 
     def evict(self, key: Key, *, idle_pushes: int) -> int:
         """Removes the rows that were not made, set or pushed during the table's last `idle_pushes`, and counts them."""
@@ -285,6 +283,7 @@ class KVStore:
         """Replaces the keys, optimizers and compression by a checkpoint's, from a store of any kind and size."""
         with self._call(), self._backend.reading(name := self._agree("load", lambda: file_name(path))) as opened:
             self._backend.load(loading.everything(*opened, name), name, opened[0])
+            self._stepped_by.clear()
 
     def save_optimizer_states(self, fname: str | os.PathLike[str], dump_optimizer: bool = False) -> None:
         """Writes the optimizers' states without the values. With `dump_optimizer`, loading sets the optimizers too."""
@@ -293,6 +292,7 @@ class KVStore:
     def load_optimizer_states(self, fname: str | os.PathLike[str]) -> None:
         """Replaces the optimizers' states by those from `save_optimizer_states` or `save`. The values stay."""
         self._load_states(fname)
+        self._stepped_by.clear()
 
     def close(self) -> None:
         """Closing again does nothing."""
@@ -344,14 +344,20 @@ class KVStore:
             )
             return self._backend.edit(checked)
 
-    def _set_rows(self, key: Key, rows: Any, row_ids: Any) -> bool:
+    def _set_rows(self, key: Key, rows: Any, row_ids: Any, part_of: ModuleState | None = None) -> bool:
         """False if it was skipped as a repeat."""
 
         def edit(given: Arguments, spec: Spec) -> Edit:
             ids, taken = last_of_duplicates(*given.rows(spec, rows, row_ids))
-            return Edit("set", spec, ids, [taken])
+            return Edit("set", spec, ids, [taken], part_of=part_of)
 
         return self._edit("set_rows", key, edit) is not None
+
+    def _delete_rows(self, key: Key, row_ids: Any, part_of: ModuleState | None = None) -> int:
+        def edit(given: Arguments, spec: Spec) -> Edit:
+            return Edit("delete", spec, np.unique(given.reader.ids(row_ids)), part_of=part_of)
+
+        return self._edit("delete_rows", key, edit) or 0
 
     def _save_states(self, path: Any, sets_optimizer: bool, only: Collection[Key] | None = None) -> None:
         def new_manifest(rules: Rules) -> Manifest:

@@ -31,6 +31,7 @@ class SyncBackend:
     """The back end of these stores. With `on_gpus`, the holders follow the pushes, until one has several GPUs."""
 
     runs_updaters = True
+    signature: str | None = None
 
     def __init__(self, workers: Workers, holders: Holders, on_gpus: _OnGpus | None, deterministic: bool) -> None:
         self.rank, self.size, self._workers, self._on_gpus = workers.rank, workers.size, workers, on_gpus

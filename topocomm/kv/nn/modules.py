@@ -1,6 +1,7 @@
 """The modules: they look rows up, and save and load them as torch's do their weight."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -8,10 +9,11 @@ import torch
 from torch.nn import functional
 
 from topocomm.errors import ArgumentError, ArgumentTypeError
-from topocomm.kv.keys import Key
+from topocomm.kv.keys import Key, ModuleState
 from topocomm.kv.nn import steps  # noqa: F401 - it hooks the optimizers' steps.
 from topocomm.kv.nn.replicas import Replicas
 from topocomm.kv.nn.rows import Rows
+from topocomm.kv.set_up import checksum
 from topocomm.kv.store import KVStore
 from topocomm.text import check_choice, listing
 
@@ -52,7 +54,7 @@ class _Table(torch.nn.Module):  # type: ignore[misc]
         self.store, self.key, self.embedding_dim = store, key, empty.shape[1]
         self.padding_idx, self.scale_grad_by_freq = padding_idx, scale_grad_by_freq
         self.rows = Rows(store, key, empty.to(device), not freeze)
-        self.rows.forward_passes = Replicas.forward_passes
+        self.rows.passes_at_last_step = Replicas.forward_passes
         # It is never trained, and is zeros unless weights are given.
         self._padding_row = empty.new_zeros(1, self.embedding_dim)
 
@@ -80,6 +82,10 @@ class _Table(torch.nn.Module):  # type: ignore[misc]
         if name == "freeze":
             raise AttributeError(f"In place of `module.freeze = {value}`, write `module.requires_grad_({not value})`.")
         super().__setattr__(name, value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.rows.is_frozen_itself = not requires_grad
+        return super().requires_grad_(requires_grad)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         return f"{self.key!r}, {self.embedding_dim}"
@@ -116,16 +122,28 @@ class _Table(torch.nn.Module):  # type: ignore[misc]
         rows = max(1, _BATCH_BYTES // (8 + self.embedding_dim * self.rows.stored_dtype.itemsize))
         return zip(*(each.split(rows) for each in tensors), strict=True)
 
-    def _set_rows(self, ids: Any, weight: Any) -> bool:
+    def _set_rows(self, ids: Any, weight: Any, part_of: ModuleState | None = None) -> bool:
         """False if the store has skipped some as repeats."""
         weight = weight.detach().cpu()
         if self.padding_idx is not None and (is_padding := ids == self.padding_idx).any():
             self._padding_row = weight[is_padding][-1:]
-        stored = self.rows.stored_dtype
-        return all([self.store._set_rows(self.key, rows.to(stored), own) for own, rows in self._batches(ids, weight)])  # noqa: C419
+        stored, batches = self.rows.stored_dtype, self._batches(ids, weight)
+        return all([self.store._set_rows(self.key, rows.to(stored), own, part_of) for own, rows in batches])  # noqa: C419
 
     def _stored_ids(self) -> Any:
-        return torch.from_numpy(self.store.row_ids(self.key).view(np.int64))
+        ids = self.store.row_ids(self.key)
+        if self.padding_idx is not None:
+            ids = np.union1d(ids, np.array([self.padding_idx], np.int64).view(ids.dtype))
+        return torch.from_numpy(ids.view(np.int64))
+
+    @contextmanager
+    def _without_rows(self) -> Iterator[None]:
+        """For torch to save or load what a subclass has added."""
+        rows, self._parameters["rows"] = self.rows, None
+        try:
+            yield
+        finally:
+            self._parameters["rows"] = rows
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Without `ids`, which are left out if they count from 0, it is the state of torch's module."""
@@ -139,6 +157,10 @@ class _Table(torch.nn.Module):  # type: ignore[misc]
         destination[f"{prefix}weight"] = weight
         if not torch.equal(ids, torch.arange(len(ids))):
             destination[f"{prefix}ids"] = ids
+        if (metadata := getattr(destination, "_metadata", {}).get(prefix[:-1])) is not None:
+            metadata["saved_by"] = self.store._backend.signature
+        with self._without_rows():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -151,9 +173,9 @@ class _Table(torch.nn.Module):  # type: ignore[misc]
         errors: list[str],
     ) -> None:
         """Rows that the state lacks go back to their starting values."""
-        unexpected += [
-            each for each in state if each.startswith(prefix) and each[len(prefix) :] not in ("weight", "ids")
-        ]
+        others = {name: each for name, each in state.items() if name not in (f"{prefix}weight", f"{prefix}ids")}
+        with self._without_rows():
+            super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
         if (weight := state.get(f"{prefix}weight")) is None:
             missing.append(f"{prefix}weight")
             return
@@ -164,10 +186,11 @@ class _Table(torch.nn.Module):  # type: ignore[misc]
                 f"{self.key!r} takes a row of {self.embedding_dim} for each id of torch.int64."
             )
             return
-        before = self._stored_ids()
-        if self._set_rows(ids, weight):
-            for others in before[~torch.isin(before, ids)].split(_BATCH_BYTES // 8):
-                self.store.delete_rows(self.key, row_ids=others)
+        contents = (each.detach().cpu().contiguous().view(torch.uint8).numpy() for each in (ids, weight))
+        whole, before = ModuleState("".join(map(checksum, contents)), metadata.get("saved_by")), self._stored_ids()
+        if self._set_rows(ids, weight, whole):
+            for rest in before[~torch.isin(before, ids)].split(_BATCH_BYTES // 8):
+                self.store._delete_rows(self.key, rest, whole)
 
 
 class Embedding(_Table):

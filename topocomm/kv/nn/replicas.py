@@ -4,6 +4,7 @@ So all ranks clip by the same norm and skip the same steps, and their dense repl
 """
 
 import weakref
+import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from topocomm.errors import ArgumentError
 from topocomm.kv.nn.rows import Rows
+
+_BATCH_VALUES = 1 << 16
 
 
 class Replicas:
@@ -50,7 +53,19 @@ class Replicas:
             # A rank that has not used a table must take part too.
             for each in (each for each in wrapper.module.parameters() if each.requires_grad):
                 each.register_post_accumulate_grad_hook(partial(_average_if_wrapped, weakref.ref(self)))
-        self.group, self._will_average = wrapper.process_group, wrapper.require_backward_grad_sync
+        if self.group is None:
+            self.group = wrapper.process_group
+            self._check_alike()
+        self._will_average = wrapper.require_backward_grad_sync
+
+    def _check_alike(self) -> None:
+        """DDP gives every rank the first one's dense parameters, but not its replica of a table."""
+        for table in (each for each in self.tables if each.store.num_workers == 1):
+            if len(self._gathered(torch.tensor([_checksum(table)]), table).unique()) > 1:
+                raise ArgumentError(
+                    f"The ranks' replicas of the table {table.key!r} differ. Give it the same seed, weights and "
+                    "checkpoint on every rank."
+                )
 
     def _after_forward(self, wrapper: Any, arguments: Any, output: Any) -> None:
         """A rank that has skipped a table of a synchronous store would wait in DDP, and the others in the store."""
@@ -79,6 +94,15 @@ class Replicas:
         every = own.new_empty(dist.get_world_size(self.group), *own.shape, device=beside.device)
         dist.all_gather(list(every), own.to(beside.device), self.group)
         return every
+
+
+def _checksum(table: Rows) -> int:
+    """Of its stored rows, and of one more for the seed."""
+    total, ids = 0, torch.cat([torch.from_numpy(table.store.row_ids(table.key).view("i8")), torch.tensor([-1])])
+    for own in ids.split(max(1, _BATCH_VALUES // table.shape[1])):
+        rows = table.store.row_sparse_pull(table.key, row_ids=own, create=False)
+        total = zlib.crc32(rows.view(torch.uint8).numpy(), zlib.crc32(own.numpy(), total))
+    return total
 
 
 def _average_if_wrapped(replicas: weakref.ref[Replicas], parameter: Any) -> None:

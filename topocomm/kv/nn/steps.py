@@ -1,7 +1,6 @@
 """Pushes the tables' gradients at the step of the torch optimizer that holds them, with its rule and its settings."""
 
 import inspect
-import math
 import tempfile
 import weakref
 from collections import defaultdict
@@ -44,8 +43,6 @@ class _Trainer:
 
 
 _trainers = WeakIdKeyDictionary()
-# By store and key: the one whose states a table has now.
-_owners = weakref.WeakKeyDictionary[KVStore, dict[Key, weakref.ref[_Trainer]]]()
 
 
 def _tables_of(optimizer: Any) -> list[tuple[Rows, dict[str, Any], int]]:
@@ -62,6 +59,8 @@ def _before_step(optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str,
         _trainers[optimizer] = _Trainer()
         optimizer.register_state_dict_post_hook(_add_states)
         optimizer.register_load_state_dict_post_hook(lambda loaded: _trainers[loaded].trained.clear())
+    # An exception may have ended the last step.
+    _trainers[optimizer].hidden.clear()
     if (closure := keywords.get("closure") or next(iter(arguments[1:]), None)) is None:
         return _step(optimizer)
 
@@ -96,7 +95,7 @@ def _step(optimizer: Any) -> None:
         gradient = table.grad if scale is None else table.grad / scale.to(table.device)
         rule = None if table.store._own_rule(table.key) else _rule_of(optimizer, group, table)
         gradient = (-gradient if group.get("maximize") else gradient).detach().cpu().as_subclass(torch.Tensor)
-        step = TableStep(table.key, table.ids, gradient.to(table.stored_dtype), rule, _is_new(trainer, table, rule))
+        step = TableStep(table.key, table.ids, gradient.to(table.stored_dtype), rule, _is_new(optimizer, table, rule))
         by_store[table.store].append((table, step))
     if found_inf is None or not found_inf.item():
         loaded = _load_states(tables)
@@ -104,9 +103,11 @@ def _step(optimizer: Any) -> None:
             _push(store, [(table, step._replace(is_new=step.is_new and table not in loaded)) for table, step in steps])
             for table in (table for table, step in steps if step.optimizer):
                 trainer.trained.add((store, table.key))
-                _owners.setdefault(store, {})[table.key] = weakref.ref(trainer)
+                store._stepped_by[table.key] = weakref.ref(trainer)
+                # Its absence tells that the user has cleared the states.
+                optimizer.state.setdefault(table, {})
     for table, _ in ready:
-        table.forward_passes = Replicas.forward_passes
+        table.passes_at_last_step, table.is_stepped = Replicas.forward_passes, True
         trainer.hidden.append((table, table.grad))
         table.grad = None
 
@@ -123,16 +124,23 @@ def _rule_of(optimizer: Any, group: dict[str, Any], table: Rows) -> Optimizer | 
             f"{table.key!r}. SGD, Adagrad, Adam, AdamW and SparseAdam can. Give the module's parameters to one of "
             f'those, or give the table a rule, as with store.set_optimizer("adagrad", keys={table.key!r}).'
         )
+    if any(torch.is_tensor(each) and each.dim() and len(each) for each in optimizer.state.get(table, {}).values()):
+        raise ArgumentError(
+            f"The optimizer has loaded the states of a torch module for the table {table.key!r}, which cannot take "
+            "them. To start its states anew, write `del optimizer.state[module.rows]` after load_state_dict."
+        )
     name, taken, added = known[0]
+    # Adagrad takes this one from its constructor, whatever the group says.
+    group = group | {each: value for each, value in optimizer.defaults.items() if each == "initial_accumulator_value"}
     settings = {each: float(group[each]) for each in ("lr", *taken)} | added
     return Optimizer.of(name, settings | ({"betas": [*map(float, group["betas"])]} if name == "adam" else {}))
 
 
-def _is_new(trainer: _Trainer, table: Rows, rule: Optimizer | None) -> bool:
-    """A process's first optimizer goes on with the states that the table has. A later one starts anew, as in torch."""
-    if rule is None or (owner := _owners.get(table.store, {}).get(table.key)) is None:
+def _is_new(optimizer: Any, table: Rows, rule: Optimizer | None) -> bool:
+    """The first optimizer since the start or a load keeps the table's states. A later one starts anew, as in torch."""
+    if rule is None or (owner := table.store._stepped_by.get(table.key)) is None:
         return False
-    if (table.store, table.key) not in trainer.trained:
+    if (table.store, table.key) not in (trainer := _trainers[optimizer]).trained or table not in optimizer.state:
         return True
     if owner() is not trainer and rule.states:
         raise ArgumentError(
@@ -145,7 +153,7 @@ def _is_new(trainer: _Trainer, table: Rows, rule: Optimizer | None) -> bool:
 def _check_replicas(table: Rows) -> None:
     store, name = table.store, f"the table {table.key!r}"
     if (replicas := table.replicas()) is None:
-        if Replicas.forward_passes > table.forward_passes:
+        if Replicas.forward_passes > table.passes_at_last_step:
             raise ArgumentError(
                 f"The module of {name} is outside the model that DistributedDataParallel wraps. The ranks would clip "
                 "and skip by different gradients, and their replicas would drift apart. Put it inside that model."
@@ -159,10 +167,10 @@ def _check_replicas(table: Rows) -> None:
     if store.num_workers not in (1, size := dist.get_world_size(replicas.group)):
         raise ArgumentError(f"DDP has {size} ranks, but the store of {name} has {store.num_workers} workers.")
     optimizer = (rule := store._own_rule(table.key)) and rule.optimizer
-    if optimizer and size > 1 and math.isclose(optimizer.settings["rescale_grad"] * size, 1):
+    if optimizer and size > 1 and optimizer.settings["rescale_grad"] != 1:
         raise ArgumentError(
             f"DDP averages the gradient of {name}, and rescale_grad would divide it again. Remove "
-            "rescale_grad=1 / world_size from the line store.set_optimizer(...)."
+            "rescale_grad from the line store.set_optimizer(...), and put any factor but 1 / world_size in the loss."
         )
 
 

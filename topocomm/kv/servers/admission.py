@@ -16,7 +16,7 @@ _APART = "give this job another namespace, or TOPOCOMM_KV_NAMESPACE"
 
 
 class Arrival(NamedTuple):
-    """A `launcher` is named only if it restarts all of a job's workers when one fails."""
+    """`job` is a name, a slash and the size. `launcher` names a torchrun, which may restart all the workers."""
 
     job: str
     rank: int
@@ -25,12 +25,14 @@ class Arrival(NamedTuple):
     is_observer: bool
     is_restart: bool
     will_restart: bool
+    restarts_all: bool
+    has_other_launchers: bool
     launcher: str
 
     @classmethod
     def parse(cls, field: Field) -> "Arrival":
         size = field["size"].integer(1, MOST_WORKERS)
-        flags = (field[name].flag() for name in ("is_observer", "is_restart", "will_restart"))
+        flags = (field[name].flag() for name in cls._fields[4:-1])
         found = (
             field["job"].text()[:256],
             field["rank"].integer(0, size - 1),
@@ -61,7 +63,14 @@ class Admission:
         if run and len(run.progress.clocks) != arrival.size:
             raise ArgumentError(f"The job has {len(run.progress.clocks)} workers, and not {arrival.size}.")
         self._is_late = bool(run and not run.progress.has_joined[arrival.rank])
-        self._is_restarted = bool(run and (arrival.is_restart or arrival.launcher in run.launchers))
+        is_relaunched = run and arrival.restarts_all and arrival.launcher in run.launchers
+        self._is_restarted = bool(run and (arrival.is_restart or is_relaunched))
+        # torchrun starts all the workers again when a machine joins or leaves.
+        self._of_other_sizes = {
+            name: each
+            for name, each in roster.runs.items()
+            if each is not run and each.launchers and each.job.partition("/")[0] == arrival.job.partition("/")[0]
+        }
         of_run = [who for who in roster.workers if who[0] == self._name]
         self._earlier_life = [who for who in of_run if who[1] == arrival.rank]
         self._peers = [who for who in of_run if who[1] != arrival.rank]
@@ -84,12 +93,21 @@ class Admission:
         if self._run and not is_deserted:
             if arrival.rank in self._run.ended and not arrival.resume:
                 raise ArgumentError(
-                    f"{self._store} holds an ended run of this job, which a worker that had never come has now joined. "
-                    "Pass resume=True to go on with it. Or end all the workers, and start again with resume=False."
+                    f"{self._store} holds an earlier run of this job, and another worker has gone on with that. Pass "
+                    "resume=True to do the same. Or end all the workers, and start again with resume=False."
                 )
             return Verdict(self._name)
-        if arrival.is_observer or arrival.resume or not self._roster.is_claimed:
+        is_resized = any(arrival.launcher in each.launchers for each in self._of_other_sizes.values())
+        if arrival.is_observer or arrival.resume or is_resized or not self._roster.is_claimed:
             return Verdict(None)
+        was_cut_short = any(
+            each.process for who, each in self._roster.workers.items() if who[0] in self._of_other_sizes
+        )
+        if arrival.resume is False and arrival.has_other_launchers and was_cut_short:
+            raise ArgumentError(
+                f"{self._store} holds this job's values from when it had another size, so this machine may be joining "
+                "it. Pass resume=True to go on, or empty the store with `topocomm stores --drop`."
+            )
         is_in_use = any(map(is_alive, self._owners()))
         if arrival.resume is False and is_in_use:
             raise ArgumentError(f"{self._store} is in use, so resume=False cannot empty it. End that job, or {_APART}.")

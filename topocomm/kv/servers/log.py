@@ -234,7 +234,8 @@ def _is_torn(file: BinaryIO, start: int, size: int) -> bool:
     """Whether the bad record at `start` is the last, and its end was never written."""
     with mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ) as contents:
         file.seek(start)
-        if (end := _length(file)[2]) <= size and contents[end - 1]:
+        envelope_bytes, _, end = _length(file)
+        if (end <= size and contents[end - 1]) or (end < size and envelope_bytes):
             return False
         # Its lengths may be what is damaged, so they do not tell where the next one starts.
         found = start + _LENGTHS.size

@@ -88,8 +88,8 @@ class RemoteBackend(AsyncBackend):
     def _close(self, is_leaving: bool) -> None:
         self._session.close(is_leaving)
 
-    def _has_been_pushed(self) -> bool:
-        return any(each["has_pushes"] for each in self._session.settle())
+    def _count_all_pushes(self) -> int:
+        return sum(int(each["all_pushes"]) for each in self._session.settle())
 
     def _publish(self, change: Change | Contents, call: Call | None) -> tuple[int, bool]:
         session, stamp = self._session, {"call": call and call._asdict()}

@@ -185,7 +185,7 @@ class Service:
                 self._empty()
             name = name or secrets.token_hex(8)
             life = known.life if (known := self._shard.roster.workers.get((name, arrival.rank))) else 0
-            entry = arrival._asdict() | {"is_deserted": is_deserted, "restarts_all": bool(arrival.launcher)}
+            entry = arrival._asdict() | {"is_deserted": is_deserted}
             life += 1
         else:
             # Its request may have come twice, and then gets the same life again.

@@ -67,14 +67,16 @@ class Session:
         self._process, self._pid, opened = secrets.token_hex(8), os.getpid(), (*store.servers, store.namespace)
         rank, size = (job.rank, job.size) if job else (0, 1)
         self._arrival = {
-            "job": _digest(f"{job.name if job else self._process}/{size}/{_openings[opened]}"),
+            "job": f"{_digest(f'{job.name if job else self._process}/{_openings[opened]}')}/{size}",
             "rank": rank,
             "size": size,
             "resume": store.resume,
             "is_observer": cluster.is_evaluator,
             "is_restart": launch_env.is_restart(),
             "will_restart": launch_env.will_be_restarted(),
-            "launcher": (agent := launch_env.restarting_agent()) and _digest(agent),
+            "restarts_all": launch_env.agent_restarts_failed_jobs(),
+            "has_other_launchers": launch_env.has_other_agents(),
+            "launcher": (agent := launch_env.agent()) and _digest(agent),
         }
         # The name of the run and the rank, and the life. The heartbeats' thread reads both at once.
         self._who: Header = {"worker": ["", rank], "life": 0}

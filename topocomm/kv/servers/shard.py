@@ -321,7 +321,7 @@ class Shard:
         asked, workers = map(worker_in, request.field["of"].elements(MOST_KEYS)), self.roster.workers
         committed = [[*who, workers[who].committed] for who in asked if who in workers]
         of_ranks, own = self.roster.pushes, self.roster.workers[request.who].pushes
-        pushes = {"pushes": own, "of_rank": of_ranks.get(request.who[1], 0), "has_pushes": any(of_ranks.values())}
+        pushes = {"pushes": own, "of_rank": of_ranks.get(request.who[1], 0), "all_pushes": sum(of_ranks.values())}
         return Message({"prepared": prepared, "committed": committed, **pushes})
 
     # Reading.
