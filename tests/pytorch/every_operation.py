@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests.pytorch.calls import Calls
+from topocomm.integrations.pytorch.dispatch import BACKENDS
 
 
 def main():
@@ -15,7 +16,7 @@ def main():
         devices.append(torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()))
         torch.cuda.set_device(devices[-1])
     dist.init_process_group("cpu:gloo,cuda:nccl" if len(devices) > 1 else "gloo", timeout=timedelta(seconds=40))
-    if not type(dist.group.WORLD).__module__.startswith("topocomm"):
+    if dist.group.WORLD not in BACKENDS:
         raise SystemExit("topocomm has not taken over the process group.")
     for device in devices:
         Calls(device).run()
