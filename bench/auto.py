@@ -8,12 +8,12 @@ from time import perf_counter
 
 import numpy as np
 
+from topocomm.api.base import world_of
+from topocomm.api.local import Communicator
+from topocomm.api.process import ProcessCommunicator, init
 from topocomm.bootstrap import launch_env
 from topocomm.collectives import Collective
-from topocomm.communicator.base import world_of
-from topocomm.communicator.harness import harness_of
-from topocomm.communicator.local import Communicator
-from topocomm.communicator.process import ProcessCommunicator, init
+from topocomm.group.harness import harness_of
 from topocomm.planning.planner import SHAPES
 from topocomm.text import format_size
 from topocomm.tuning import measure

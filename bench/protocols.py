@@ -13,7 +13,7 @@ from cupy.cuda import nccl
 
 import topocomm
 from topocomm import config
-from topocomm.communicator.base import world_of
+from topocomm.api.base import world_of
 from topocomm.text import format_size, parse_size
 
 AllReduce = Callable[[Any, Any], object]

@@ -13,8 +13,8 @@ import cupy
 import numpy as np
 
 import topocomm
+from topocomm.api.base import world_of
 from topocomm.collectives import Collective
-from topocomm.communicator.base import world_of
 from topocomm.planning.plan import Plan
 from topocomm.schedule.compiler import draft
 from topocomm.schedule.placement import Placement

@@ -15,8 +15,8 @@ import pytest
 
 from tools import vgpu
 from topocomm import cli
+from topocomm.api.base import world_of
 from topocomm.collectives import Collective
-from topocomm.communicator.base import world_of
 from topocomm.runtime import memory
 from topocomm.runtime.arithmetic import OPS, TYPE_NAMES, named_type
 

@@ -18,9 +18,9 @@ from topocomm.errors import (
 from topocomm.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from topocomm.communicator.local import Communicator
-    from topocomm.communicator.process import ProcessCommunicator, init
-    from topocomm.communicator.work import Work
+    from topocomm.api.local import Communicator
+    from topocomm.api.process import ProcessCommunicator, init
+    from topocomm.group.work import Work
     from topocomm.planning.plan import Plan
     from topocomm.prediction.chooser import plan
     from topocomm.runtime.arithmetic import Op

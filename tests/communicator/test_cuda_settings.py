@@ -11,7 +11,7 @@ from tests.processes.cases import every_collective, placed
 from tests.processes.harness import alone, on_ranks, raised
 from tests.support import assert_same_bits, streams_on, to_gpus, to_host, whole_numbers
 from tools import vgpu
-from topocomm.communicator.base import world_of
+from topocomm.api.base import world_of
 
 
 def test_a_new_stream_with_an_old_handle_waits_for_the_call_before(virtual, cupy, one_engine):

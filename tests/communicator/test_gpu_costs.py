@@ -19,7 +19,7 @@ from tests.support import (
 )
 from tools import vgpu
 from topocomm.collectives import Collective
-from topocomm.communicator import replays
+from topocomm.group import replays
 from topocomm.schedule.copy_order import DriverCalls
 from topocomm.tuning.candidates import Subject
 from topocomm.tuning.measure import Case

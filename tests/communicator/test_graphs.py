@@ -9,7 +9,7 @@ import topocomm
 from tests.processes.cases import placed
 from tests.processes.harness import on_ranks
 from tests.support import assert_same_bits, hold_stream, to_gpus, to_host, whole_numbers
-from topocomm.communicator.base import world_of
+from topocomm.api.base import world_of
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import os
 import pytest
 
 import topocomm
-from topocomm.communicator import proxies
 from topocomm.runtime.cuda.scratch_layout import Pinned, ScratchLayout
 from topocomm.schedule.placement import Placement
+from topocomm.setup import proxies
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from tests.processes.cases import placed
 from tests.processes.harness import on_ranks, raised
 from tests.support import ANY, assert_same_bits, streams_on, to_gpus, to_host, whole_numbers
 from tools import vgpu
-from topocomm.communicator.base import world_of
+from topocomm.api.base import world_of
 from topocomm.polling import poll
 
 COMPUTE = 'extern "C" __global__ void compute() {}'

@@ -67,11 +67,11 @@ def cold_then_warm():
 @pytest.mark.full
 def test_with_a_warm_cache_nothing_is_measured_in_either_process_model():
     cold, warm = (on_ranks(in_one_process, 0, [0, 1], 1, machine="bridged-pairs")[0] for _ in range(2))
-    assert cold["children"] == ["topocomm.health.link_probe_child", "topocomm.communicator.self_test"]
+    assert cold["children"] == ["topocomm.health.link_probe_child", "topocomm.setup.self_test"]
     assert (warm["children"], warm["timings"], "nccl" in [each["name"] for each in warm["candidates"]]) == ([], 0, True)
     cold, warm = on_ranks(cold_then_warm, 0, machine="bridged-pairs")[0]
     # The link is known by now, but not the paths between processes.
-    assert [each["children"] for each in cold] == [["topocomm.communicator.self_test"]] * 2
+    assert [each["children"] for each in cold] == [["topocomm.setup.self_test"]] * 2
     assert [each["children"] for each in warm] == [[]] * 2
     assert "nccl" in [each["name"] for each in warm[0]["candidates"]]
 
@@ -111,7 +111,7 @@ def test_a_cache_that_cannot_be_written_costs_one_test_for_each_process(tmp_path
     (tmp_path / "file").touch()
     env = {"TOPOCOMM_CACHE_DIR": str(tmp_path / "file/cache"), "TOPOCOMM_ENGINE": "fused"}
     outcome = on_ranks(in_one_process, 0, [0, 1], machine="pcie-no-p2p", env=env)
-    assert outcome[0]["children"] == ["topocomm.communicator.self_test"]
+    assert outcome[0]["children"] == ["topocomm.setup.self_test"]
     assert outcome.stderr.count("cannot be written") == 1
 
 

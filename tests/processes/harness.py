@@ -132,7 +132,7 @@ if __name__ == "__main__":
     gc.disable()
     import chardet  # noqa: F401
 
-    import topocomm.communicator.process  # noqa: F401
+    import topocomm.api.process  # noqa: F401
 
     if vgpu.is_active():
         import cupy  # noqa: F401

@@ -10,8 +10,8 @@ import topocomm
 from tests.processes.cases import placed
 from tests.processes.harness import on_ranks, raised
 from tests.support import assert_same_bits, streams_on, whole_numbers
-from topocomm.communicator.base import world_of
-from topocomm.communicator.process import init_with
+from topocomm.api.base import world_of
+from topocomm.api.process import init_with
 from topocomm.config import Config
 from topocomm.polling import poll
 

@@ -24,7 +24,7 @@ from tests.support import (
     watch_uncached_calls,
     whole_numbers,
 )
-from topocomm.communicator.base import world_of
+from topocomm.api.base import world_of
 from topocomm.core import _native
 from topocomm.planning.planner import SHAPES
 from topocomm.runtime.host import rounds

@@ -11,7 +11,7 @@ import topocomm
 from tests.processes.cases import placed
 from tests.processes.harness import alone, on_ranks, raised
 from tests.support import assert_same_bits, to_gpus, to_host, whole_numbers
-from topocomm.communicator.base import world_of
+from topocomm.api.base import world_of
 
 pytestmark = pytest.mark.usefixtures("one_engine")
 ONE_QUEUE = {"env": {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, "flags": ["--fault", "jitter:3"]}

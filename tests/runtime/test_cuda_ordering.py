@@ -8,8 +8,8 @@ import pytest
 
 import topocomm
 from tests.support import assert_same_bits, oracle, to_gpus, to_host, tuner_of, whole_numbers
+from topocomm.api.base import world_of
 from topocomm.collectives import Collective
-from topocomm.communicator.base import world_of
 from topocomm.runtime.cuda import kernels, scratch_layout
 from topocomm.runtime.executor import CODES, COPY, FUSED, Schedule
 from topocomm.runtime.tiling import tile

@@ -28,8 +28,8 @@ from tests.support import (
     whole_numbers,
 )
 from tools import vgpu
+from topocomm.api.base import world_of
 from topocomm.collectives import Collective
-from topocomm.communicator.base import world_of
 from topocomm.core.structs import c
 from topocomm.runtime.executor import COPY, FUSED
 from topocomm.tuning.candidates import NCCL, Candidate

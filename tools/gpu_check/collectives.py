@@ -4,10 +4,10 @@ import argparse
 import itertools
 
 import topocomm
+from topocomm.api.base import world_of
 from topocomm.bootstrap import launch_env
 from topocomm.collectives import Collective
-from topocomm.communicator.base import world_of
-from topocomm.communicator.harness import choice_for, harness_of
+from topocomm.group.harness import choice_for, harness_of
 from topocomm.runtime.arithmetic import named_type
 from topocomm.runtime.cuda import api
 from topocomm.text import format_size, parse_size

@@ -2,10 +2,10 @@
 
 from typing import Any, Self
 
-from topocomm.communicator.base import world_of
-from topocomm.communicator.harness import harness_of
-from topocomm.communicator.local import Communicator
-from topocomm.communicator.process import ProcessCommunicator
+from topocomm.api.base import world_of
+from topocomm.api.local import Communicator
+from topocomm.api.process import ProcessCommunicator
+from topocomm.group.harness import harness_of
 from topocomm.runtime.cuda import api
 from topocomm.text import counted, listing
 from topocomm.tuning.measure import Measurement

@@ -15,9 +15,9 @@ from topocomm.cli.bench_setup import type_name
 from topocomm.cli.drawing.tables import Table
 from topocomm.cli.drawing.wrapping import wrap
 from topocomm.collectives import Collective
-from topocomm.communicator import harness
 from topocomm.config import EXACT
 from topocomm.errors import ArgumentError
+from topocomm.group import harness
 from topocomm.text import format_size, printable
 from topocomm.tuning.measure import Case, Measurement, Rounds, measure
 

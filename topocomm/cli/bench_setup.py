@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from topocomm import config
+from topocomm.api.local import Communicator
+from topocomm.api.process import init
 from topocomm.bootstrap import launch_env
 from topocomm.cli import options
 from topocomm.cli.bench_ranks import Bench
 from topocomm.collectives import Collective
-from topocomm.communicator.local import Communicator
-from topocomm.communicator.process import init
 from topocomm.config import EXACT
 from topocomm.devices import Device, PeerInfo, gpu_count, has_gpus, place_on_gpus
 from topocomm.errors import ArgumentError, ArgumentTypeError, TopologyError

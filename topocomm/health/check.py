@@ -185,7 +185,7 @@ class HealthCheck:
         }
         # A verdict holds for every job, whatever its limits.
         variables = dict.fromkeys(("TOPOCOMM_MAX_BLOCKS", "TOPOCOMM_PROTOCOL", "TOPOCOMM_WIRE"))
-        child, problem = Child("topocomm.communicator.self_test", request, variables, bootstrap.check_peers), None
+        child, problem = Child("topocomm.setup.self_test", request, variables, bootstrap.check_peers), None
         with ExitStack() as stack:
             try:
                 stack.enter_context(child)

@@ -15,8 +15,8 @@ from vllm import envs
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
+from topocomm.api import base
 from topocomm.collectives import Collective
-from topocomm.communicator import base
 from topocomm.errors import TopocommError
 from topocomm.integrations.pytorch.dispatch import BACKENDS
 from topocomm.integrations.pytorch.errors import for_torch

@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from topocomm import config
+from topocomm.api import local, process
 from topocomm.bootstrap import launch_env
 from topocomm.bootstrap.base import waiting_for
 from topocomm.bootstrap.shared_segment import SharedSegment
-from topocomm.communicator import local, process
 from topocomm.config import Config, TreeSearch
 from topocomm.devices import Device
 from topocomm.errors import ArgumentError, ArgumentTypeError

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from topocomm.communicator import local
-from topocomm.communicator.base import world_of
-from topocomm.communicator.local import Communicator
-from topocomm.communicator.process import ProcessCommunicator
+from topocomm.api import local
+from topocomm.api.base import world_of
+from topocomm.api.local import Communicator
+from topocomm.api.process import ProcessCommunicator
 from topocomm.config import EXACT, Config
 from topocomm.kv import values
 from topocomm.topology.layout import MAX_GPUS

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from topocomm.communicator.base import world_of
-from topocomm.communicator.process import ProcessCommunicator
+from topocomm.api.base import world_of
+from topocomm.api.process import ProcessCommunicator
 from topocomm.errors import CheckpointError
 from topocomm.kv import checkpoint
 from topocomm.kv.backend import Checked

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from topocomm import config
-from topocomm.communicator import base
+from topocomm.api import base
 from topocomm.config import EXACT
 from topocomm.errors import ArgumentError
 from topocomm.integrations.pytorch.operations import (

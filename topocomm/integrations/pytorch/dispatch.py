@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from topocomm.communicator import usage
 from topocomm.errors import ArgumentError, TopocommError
+from topocomm.group import usage
 from topocomm.integrations.pytorch import cpp_objects, futures, profiling
 from topocomm.integrations.pytorch.backend import Backend
 from topocomm.integrations.pytorch.dynamo import untraced

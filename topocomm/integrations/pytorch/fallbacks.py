@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass
 
 from topocomm import config
-from topocomm.communicator import usage
-from topocomm.communicator.trace import Trace
+from topocomm.group import usage
+from topocomm.group.trace import Trace
 from topocomm.integrations.pytorch.members import Members
 from topocomm.integrations.pytorch.tensors import Tensors
 

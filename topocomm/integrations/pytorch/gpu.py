@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from topocomm.communicator.group import Group
-from topocomm.communicator.world import World
+from topocomm.group.group import Group
+from topocomm.group.world import World
 from topocomm.integrations.pytorch.operations import Operation
 from topocomm.integrations.pytorch.tensors import Staging, Tensors
 from topocomm.integrations.pytorch.work import COMPLETED, StreamWork, Work, hold

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from topocomm.communicator.world import World
+from topocomm.group.world import World
 from topocomm.integrations.pytorch.operations import Operation
 from topocomm.integrations.pytorch.tensors import Staging, Tensors
 from topocomm.integrations.pytorch.work import COMPLETED, HostWork, Work, hold

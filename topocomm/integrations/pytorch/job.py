@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from topocomm.bootstrap.shared_state import SharedState
 from topocomm.bootstrap.unix import UnixBootstrap
-from topocomm.communicator.world import World
 from topocomm.errors import TopocommError
+from topocomm.group.world import World
 from topocomm.topology.layout import MAX_GPUS
 
 

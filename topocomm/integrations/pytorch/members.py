@@ -11,12 +11,12 @@ import torch.distributed as dist
 from topocomm import config
 from topocomm.bootstrap import gloo
 from topocomm.bootstrap.unix import UnixBootstrap
-from topocomm.communicator import cluster, machine
-from topocomm.communicator.world import World
 from topocomm.config import Config
 from topocomm.errors import CollectiveTimeoutError, DeviceError, PeerLostError, TopocommError
+from topocomm.group.world import World
 from topocomm.integrations.pytorch.job import Job
 from topocomm.runtime.cuda import api
+from topocomm.setup import cluster, machine
 from topocomm.text import printable
 
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from topocomm.communicator import base
-from topocomm.communicator.group import Group
+from topocomm.api import base
 from topocomm.errors import ArgumentError, MismatchError
+from topocomm.group.group import Group
 from topocomm.integrations.pytorch import cpp_objects
 from topocomm.integrations.pytorch.tensors import BYTES, Staging, Tensors, is_one_array, is_plain, type_of
 from topocomm.runtime.arithmetic import DType

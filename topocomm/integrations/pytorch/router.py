@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from topocomm import config
-from topocomm.communicator import base
+from topocomm.api import base
 from topocomm.errors import TopocommError
 from topocomm.integrations.pytorch import hook, profiling, sends, work
 from topocomm.integrations.pytorch.errors import for_torch

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from topocomm.communicator import base
-from topocomm.communicator.group import Group
-from topocomm.communicator.world import World
+from topocomm.api import base
 from topocomm.errors import ArgumentError, CollectiveTimeoutError, PeerLostError, StillRunningError, TopocommError
+from topocomm.group.group import Group
+from topocomm.group.world import World
 from topocomm.integrations.pytorch.dynamo import untraced
 from topocomm.integrations.pytorch.errors import for_torch
 from topocomm.integrations.pytorch.gpu import GpuGroup

@@ -18,15 +18,15 @@ import numpy as np
 
 from topocomm.bootstrap.shared_state import SharedState
 from topocomm.collectives import Collective
-from topocomm.communicator import description, replays, usage
-from topocomm.communicator.number_calls import NumberCall, has_numbers
-from topocomm.communicator.progress import Progress
-from topocomm.communicator.validation import Call, Validator
-from topocomm.communicator.work import CompositeWork, Work
 from topocomm.config import EXACT, logger
 from topocomm.core import _native
 from topocomm.core.structs import c, point
 from topocomm.errors import DeviceError, PeerLostError, TopocommError
+from topocomm.group import description, replays, usage
+from topocomm.group.number_calls import NumberCall, has_numbers
+from topocomm.group.progress import Progress
+from topocomm.group.validation import Call, Validator
+from topocomm.group.work import CompositeWork, Work
 from topocomm.runtime import records, scalars
 from topocomm.runtime.arithmetic import COPYING, named_type
 from topocomm.runtime.arrays import from_numpy, is_tensor, type_number

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from topocomm.collectives import Collective
-from topocomm.communicator import memory_checks, mistakes, rows
-from topocomm.communicator.description import IN_BYTES, UNCHANGED
 from topocomm.core import _native
 from topocomm.core.structs import c
 from topocomm.errors import ArgumentError, ArgumentTypeError, MismatchError, TopocommError
+from topocomm.group import memory_checks, mistakes, rows
+from topocomm.group.description import IN_BYTES, UNCHANGED
 from topocomm.runtime import arithmetic, records, regions
 from topocomm.runtime.arithmetic import DType
 from topocomm.runtime.arrays import View

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from topocomm.communicator.base import ALL_REDUCE, BROADCAST, GATHER, REDUCE
-from topocomm.communicator.transfers import Transfers
-from topocomm.communicator.work import CompositeWork, Work
+from topocomm.api.base import ALL_REDUCE, BROADCAST, GATHER, REDUCE
+from topocomm.api.transfers import Transfers
 from topocomm.core import _native
 from topocomm.errors import ArgumentError, TopocommError
+from topocomm.group.work import CompositeWork, Work
 from topocomm.runtime.scalars import is_number
 
 _IN_PLACE = (ALL_REDUCE, REDUCE, BROADCAST)

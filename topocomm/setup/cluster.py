@@ -12,13 +12,11 @@ from topocomm.bootstrap import launch_env
 from topocomm.bootstrap.base import Bootstrap
 from topocomm.bootstrap.network import Network
 from topocomm.bootstrap.unix import UnixBootstrap
-from topocomm.communicator import machine, setup
-from topocomm.communicator.group import Group, Members
-from topocomm.communicator.machine import MachineWorld
-from topocomm.communicator.trace import Trace
-from topocomm.communicator.world import World
 from topocomm.config import Config
 from topocomm.errors import ArgumentError, TopocommError
+from topocomm.group.group import Group, Members
+from topocomm.group.trace import Trace
+from topocomm.group.world import World
 from topocomm.health.check import LONGEST_SECONDS
 from topocomm.runtime.arithmetic import DType
 from topocomm.runtime.cuda import api
@@ -27,6 +25,8 @@ from topocomm.runtime.cuda.resources import Resources
 from topocomm.runtime.executor import NETWORK
 from topocomm.runtime.net.executor import ClusterExecutor, RemotePairExecutor
 from topocomm.runtime.net.routes import Machines
+from topocomm.setup import machine, survey
+from topocomm.setup.machine import MachineWorld
 from topocomm.text import ranges
 from topocomm.topology.layout import MAX_GPUS
 from topocomm.topology.machine import Topology
@@ -87,7 +87,7 @@ def join(
             heard = network.all_gather([problem, choices, secrets.token_hex(8)])
         for kind, text in filter(None, (problem for problem, *_ in heard)):
             raise getattr(errors, kind, TopocommError)(text)
-        setup.check_alike(network, [choices for _, choices, _ in heard])
+        survey.check_alike(network, [choices for _, choices, _ in heard])
         trace, name = None, network.names[network.rank]
         if config.trace_folder:
             # The machine's sends are traced with the rest.

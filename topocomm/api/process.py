@@ -10,29 +10,30 @@ from types import TracebackType
 from typing import Any, Literal, Unpack, overload
 
 from topocomm import config, devices
-from topocomm.bootstrap import launch_env
-from topocomm.bootstrap.base import Bootstrap, waiting_for
-from topocomm.bootstrap.network import network_of
-from topocomm.bootstrap.unix import UnixBootstrap
-from topocomm.communicator import cluster, machine, mistakes
-from topocomm.communicator.base import (
+from topocomm.api.base import (
     device_name,
 )
-from topocomm.communicator.batch import Batch
-from topocomm.communicator.process_collectives import ProcessCollectives
-from topocomm.communicator.signatures import (
+from topocomm.api.batch import Batch
+from topocomm.api.process_collectives import ProcessCollectives
+from topocomm.api.signatures import (
     Array,
     Async,
     Blocking,
     Either,
 )
-from topocomm.communicator.transfers import Transfers
-from topocomm.communicator.validation import shape_and_type
-from topocomm.communicator.work import CompositeWork, Work
-from topocomm.communicator.world import World
+from topocomm.api.transfers import Transfers
+from topocomm.bootstrap import launch_env
+from topocomm.bootstrap.base import Bootstrap, waiting_for
+from topocomm.bootstrap.network import network_of
+from topocomm.bootstrap.unix import UnixBootstrap
 from topocomm.config import Config
 from topocomm.devices import Device
 from topocomm.errors import ArgumentError, TopocommError
+from topocomm.group import mistakes
+from topocomm.group.validation import shape_and_type
+from topocomm.group.work import CompositeWork, Work
+from topocomm.group.world import World
+from topocomm.setup import cluster, machine
 from topocomm.text import whole_number
 from topocomm.topology.layout import MAX_GPUS
 from topocomm.topology.machine import Topology

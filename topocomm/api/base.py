@@ -3,9 +3,9 @@
 from typing import Self
 
 from topocomm.collectives import Collective
-from topocomm.communicator.mistakes import Advising
-from topocomm.communicator.world import World
 from topocomm.config import EXACT
+from topocomm.group.mistakes import Advising
+from topocomm.group.world import World
 from topocomm.runtime.executor import CODES
 from topocomm.topology.machine import Topology
 from topocomm.tuning.explanation import Explanation, explain

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from topocomm.collectives import Collective
-from topocomm.communicator import mistakes
-from topocomm.communicator.description import NUMBER, UNCHANGED
-from topocomm.communicator.validation import Validator
 from topocomm.errors import ArgumentError, MismatchError, TopocommError
+from topocomm.group import mistakes
+from topocomm.group.description import NUMBER, UNCHANGED
+from topocomm.group.validation import Validator
 from topocomm.runtime import scalars
 from topocomm.runtime.arrays import View
 from topocomm.runtime.executor import Shown

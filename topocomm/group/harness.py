@@ -1,6 +1,6 @@
 """Drives either kind of communicator in the same way, for benchmarks and self-tests."""
 
-from topocomm.communicator.world import World
+from topocomm.group.world import World
 from topocomm.tuning.measure import Case, Harness
 from topocomm.tuning.selector import Choice
 

@@ -9,14 +9,15 @@ import numpy as np
 from topocomm.bootstrap.base import Bootstrap
 from topocomm.bootstrap.unix import UnixBootstrap
 from topocomm.collectives import Collective
-from topocomm.communicator import harness, machine
-from topocomm.communicator.world import ABANDONED
 from topocomm.config import Config
+from topocomm.group import harness
+from topocomm.group.world import ABANDONED
 from topocomm.health import child, peer_access
 from topocomm.health.check import STEP_SECONDS
 from topocomm.health.verdicts import OK, Outcome, Verdict
 from topocomm.runtime.cuda import api
 from topocomm.runtime.executor import COPY, FUSED, NCCL
+from topocomm.setup import machine
 from topocomm.topology.machine import from_dict
 from topocomm.tuning import measure
 from topocomm.tuning.measure import Case

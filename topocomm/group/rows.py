@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from topocomm.collectives import Collective
-from topocomm.communicator.description import UNCHANGED
 from topocomm.errors import ArgumentError, ArgumentTypeError, MismatchError
+from topocomm.group.description import UNCHANGED
 from topocomm.text import counted
 
 Shape = tuple[int, ...]

@@ -16,15 +16,13 @@ from topocomm import devices
 from topocomm.bootstrap.base import Bootstrap
 from topocomm.bootstrap.shared_state import HEADER_BYTES, SharedState
 from topocomm.bootstrap.unix import UnixBootstrap
-from topocomm.communicator import description, replays, setup
-from topocomm.communicator.group import Group, Members
-from topocomm.communicator.proxies import proxy_configs
-from topocomm.communicator.setup import Setup
-from topocomm.communicator.trace import Trace
-from topocomm.communicator.world import ABANDONED, World
 from topocomm.config import Config, logger
 from topocomm.core.structs import array_of, c, point
 from topocomm.errors import DeviceError, TopocommError
+from topocomm.group import description, replays
+from topocomm.group.group import Group, Members
+from topocomm.group.trace import Trace
+from topocomm.group.world import ABANDONED, World
 from topocomm.runtime.arithmetic import DType
 from topocomm.runtime.buffers import Buffers
 from topocomm.runtime.cuda import api
@@ -39,6 +37,9 @@ from topocomm.runtime.host.heap import HostHeap
 from topocomm.runtime.host.tiles import TileExecutor
 from topocomm.schedule.placement import Placement
 from topocomm.schedule.staging import Staging
+from topocomm.setup import survey
+from topocomm.setup.proxies import proxy_configs
+from topocomm.setup.survey import Setup
 from topocomm.topology.machine import Topology, without_peer_access
 from topocomm.topology.sources import Source
 from topocomm.tuning.online import OnlineTuner
@@ -62,7 +63,7 @@ def join(
     is_inner: bool = False,
 ) -> "MachineWorld":
     """`ordinals` are those of this process's ranks, or None for the host. An inner world is part of a cluster's."""
-    found = setup.survey(bootstrap, ordinals, topology, config)
+    found = survey.survey(bootstrap, ordinals, topology, config)
     return (HostWorld if ordinals[0] is None else GpuWorld)(bootstrap, found, takes_lists, is_inner)
 
 
@@ -114,7 +115,7 @@ class MachineWorld(World):
             self._pairs_offset = state.reserve(4 * self._size**2 * self._half(is_pair=True) * self._has_peers)
             self._map(bootstrap)
             # Only after this exchange is it certain that every process holds its lock, and so looks alive.
-            entry, results = setup.stored_results(bootstrap, replace(found, placement=self._placement))
+            entry, results = survey.stored_results(bootstrap, replace(found, placement=self._placement))
             native = self._native(range(self._size), self._offset)
             native.takes_lists = takes_lists
             executors: dict[str, Executor] = {}

@@ -5,7 +5,7 @@ from typing import Any, Literal, Unpack, overload
 
 from numpy.typing import NDArray
 
-from topocomm.communicator.base import (
+from topocomm.api.base import (
     ALL_GATHER,
     ALL_REDUCE,
     ALL_TO_ALL,
@@ -16,7 +16,7 @@ from topocomm.communicator.base import (
     SCATTER,
     BaseCommunicator,
 )
-from topocomm.communicator.signatures import (
+from topocomm.api.signatures import (
     AnyNumber,
     Array,
     Arrays,
@@ -29,7 +29,7 @@ from topocomm.communicator.signatures import (
     Number,
     Out,
 )
-from topocomm.communicator.work import Work
+from topocomm.group.work import Work
 from topocomm.runtime.arithmetic import Op
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from topocomm.communicator.base import BROADCAST
-from topocomm.communicator.description import UNCHANGED
-from topocomm.communicator.work import Work
-from topocomm.communicator.world import World
+from topocomm.api.base import BROADCAST
 from topocomm.config import checked_timeout
 from topocomm.errors import ArgumentError, MismatchError, TopocommError
+from topocomm.group.description import UNCHANGED
+from topocomm.group.work import Work
+from topocomm.group.world import World
 from topocomm.runtime import regions
 from topocomm.runtime.arrays import View
 from topocomm.runtime.copies import Copier

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from topocomm.bootstrap.shared_state import SharedState, gpus_stalled
-from topocomm.communicator.group import Group
-from topocomm.communicator.trace import Trace
 from topocomm.config import Config
 from topocomm.core.structs import c
 from topocomm.errors import PeerLostError, TopocommError
+from topocomm.group.group import Group
+from topocomm.group.trace import Trace
 from topocomm.polling import poll
 from topocomm.runtime.arithmetic import DType
 from topocomm.runtime.copies import Copier

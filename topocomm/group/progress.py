@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from topocomm.bootstrap.shared_state import SharedState, gpus_stalled
-from topocomm.communicator import description
 from topocomm.core import _native
 from topocomm.errors import ArgumentError, DeviceError, StillRunningError, TopocommError
+from topocomm.group import description
 from topocomm.polling import poll
 from topocomm.runtime.buffers import Buffers
 

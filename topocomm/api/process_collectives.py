@@ -4,7 +4,7 @@ from typing import Any, Literal, Unpack, overload
 
 from numpy.typing import NDArray
 
-from topocomm.communicator.base import (
+from topocomm.api.base import (
     ALL_GATHER,
     ALL_REDUCE,
     ALL_TO_ALL,
@@ -15,8 +15,8 @@ from topocomm.communicator.base import (
     SCATTER,
     BaseCommunicator,
 )
-from topocomm.communicator.batch import Batch
-from topocomm.communicator.signatures import (
+from topocomm.api.batch import Batch
+from topocomm.api.signatures import (
     AnyNumber,
     Array,
     Async,
@@ -28,8 +28,8 @@ from topocomm.communicator.signatures import (
     Number,
     Out,
 )
-from topocomm.communicator.work import Work
 from topocomm.core import _native
+from topocomm.group.work import Work
 from topocomm.runtime.arithmetic import Op
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, Generic
 
-from topocomm.communicator import mistakes
-from topocomm.communicator.progress import Progress
 from topocomm.config import checked_timeout
 from topocomm.errors import StillRunningError, TopocommError
+from topocomm.group import mistakes
+from topocomm.group.progress import Progress
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from topocomm.communicator import mistakes
-from topocomm.communicator.description import UNCHANGED
 from topocomm.errors import ArgumentError
+from topocomm.group import mistakes
+from topocomm.group.description import UNCHANGED
 from topocomm.runtime import records, regions
 from topocomm.runtime.arrays import View
 

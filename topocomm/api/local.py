@@ -8,18 +8,19 @@ from types import TracebackType
 from typing import Any, Literal, overload
 
 from topocomm import config
-from topocomm.bootstrap.base import SingleProcess
-from topocomm.communicator import machine, mistakes, replays
-from topocomm.communicator.base import (
+from topocomm.api.base import (
     device_name,
 )
-from topocomm.communicator.local_collectives import LocalCollectives
-from topocomm.communicator.validation import shape_and_type
-from topocomm.communicator.work import Work
-from topocomm.communicator.world import World
+from topocomm.api.local_collectives import LocalCollectives
+from topocomm.bootstrap.base import SingleProcess
 from topocomm.config import Config
 from topocomm.devices import Device, parse_devices
 from topocomm.errors import TopocommError
+from topocomm.group import mistakes, replays
+from topocomm.group.validation import shape_and_type
+from topocomm.group.work import Work
+from topocomm.group.world import World
+from topocomm.setup import machine
 from topocomm.topology.machine import Topology
 from topocomm.topology.sources import Source
 

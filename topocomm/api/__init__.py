@@ -1,0 +1,1 @@
+"""Internal: the two public communicators."""

@@ -1,1 +1,0 @@
-"""Internal: the collectives. Import `Communicator` from `topocomm`."""

@@ -1,0 +1,1 @@
+"""Internal: the ranks that make calls together. It checks, prepares, launches and follows each call."""

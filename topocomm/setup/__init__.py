@@ -1,0 +1,1 @@
+"""Internal: all that comes before the first call. It surveys, tests and measures, and then builds the groups."""
