@@ -24,7 +24,7 @@ import numpy as np
 from bench.timing import machine
 
 _ROOT = Path(__file__).parents[1]
-# Enough for the online tuner to finish with a size.
+# Enough for a release that tunes inside a job to finish with a size.
 _WARM_UP_CALLS = 20
 
 

@@ -17,7 +17,6 @@ from topocomm.devices import has_gpus
 from topocomm.runtime import memory
 from topocomm.runtime.cuda import api
 from topocomm.text import format_size, parse_size
-from topocomm.tuning.online import REPEATS
 
 AllReduce = Callable[[list[Any]], object]
 Devices = Sequence[int | None]
@@ -56,8 +55,7 @@ def _times(rivals: Mapping[str, AllReduce], devices: Devices, count: int, rounds
         for array in arrays if None not in devices else ():
             array.device.synchronize()
 
-    # Until the tuner has chosen, as it has after a job's first steps.
-    once = interleaved({name: partial(turn, call, 1) for name, call in rivals.items()}, 2 * REPEATS)
+    once = interleaved({name: partial(turn, call, 1) for name, call in rivals.items()}, 5)
     calls = max(1, min(_MOST_CALLS, int(_TURN_SECONDS / min(once.values()))))
     turns = interleaved({name: partial(turn, call, calls) for name, call in rivals.items()}, rounds)
     return {name: seconds / calls for name, seconds in turns.items()}
@@ -85,8 +83,6 @@ def main() -> None:
         for nbytes, following in zip(sizes, [*sizes[1:], 0], strict=True):
             errors = {name: _count_wrong(call, devices, nbytes // 4) for name, call in rivals.items()}
             started, seconds = time.monotonic(), _times(rivals, devices, nbytes // 4, given.rounds)
-            # Again, as the tuner may have changed the path.
-            errors["topocomm"] += _count_wrong(comm.all_reduce, devices, nbytes // 4)
             ratios.append(seconds[peer] / seconds["topocomm"])
             wrong += sum(errors.values())
             times = "".join(f"{each * 1e6:11.1f}" for each in seconds.values())

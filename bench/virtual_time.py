@@ -84,7 +84,7 @@ def virtual_seconds(comm: topocomm.Communicator, nbytes: int) -> float:
 
 def chosen_plan(comm: topocomm.Communicator, nbytes: int) -> Plan:
     selector, subject = world_of(comm).group.selector, Subject(Collective.ALL_REDUCE, nbytes)
-    return selector.programs.plan(selector.by_model(subject), subject)
+    return selector.programs.plan(selector.best_by_model(subject), subject)
 
 
 def main() -> None:
@@ -93,7 +93,6 @@ def main() -> None:
     parser.add_argument("--gpus", type=lambda text: [int(each) for each in text.split(",")])
     given = parser.parse_args()
     with topocomm.Communicator(given.gpus, engine="fused") as comm:
-        world_of(comm).group.tuner.budget = 0
         for nbytes in map(parse_size, given.sizes.split(",")):
             virtual, plan = virtual_seconds(comm, nbytes), chosen_plan(comm, nbytes)
             modelled = modelled_seconds(plan)

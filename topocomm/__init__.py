@@ -48,14 +48,14 @@ __all__ = [
 
 # Loaded on first use, so that reading a topology does not wait for the solver or the engines.
 _HOMES = {
-    "Communicator": "communicator.local",
+    "Communicator": "api.local",
     "Explanation": "tuning.explanation",
     "Op": "runtime.arithmetic",
     "Plan": "planning.plan",
-    "ProcessCommunicator": "communicator.process",
+    "ProcessCommunicator": "api.process",
     "Topology": "topology.machine",
-    "Work": "communicator.work",
-    "init": "communicator.process",
+    "Work": "group.work",
+    "init": "api.process",
     "plan": "prediction.chooser",
 }
 _FROM_MPI = {

@@ -5,8 +5,11 @@ import math
 import operator
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import cache
+from pathlib import Path
 from typing import SupportsIndex, cast
 
 from topocomm.errors import ArgumentError
@@ -20,11 +23,28 @@ PROTOCOLS = ("auto", "push", "low-latency", "pull", "one-peer")
 # NCCL's names for how far apart two GPUs are, from the nearest.
 P2P_LEVELS = ("LOC", "NVL", "PIX", "PXB", "PHB", "SYS")
 
-_DEFAULT_TIMEOUT_SECONDS, _DEFAULT_TUNE_BUDGET_SECONDS = 600.0, 1.0
+_DEFAULT_TIMEOUT_SECONDS, _DEFAULT_TUNE_BUDGET_SECONDS = 600.0, 10.0
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 _NCCL_WITHOUT_EFFECT = ("NCCL_DEBUG", "NCCL_SOCKET", "NCCL_IB", "NCCL_ASYNC", "NCCL_HOME", "NCCL_VERSION")
 _LOG_LEVELS = {"warning": logging.WARNING, "info": logging.INFO, "debug": logging.DEBUG}
+# The variables of NCCL's that topocomm has set in this process. They are not the user's.
+_own_nccl_variables: dict[str, str] = {}
+
+
+class Agreement(StrEnum):
+    """When the processes compare a call on GPUs: before they launch it, or afterwards, so that no host waits."""
+
+    AT_ONCE = "at once"
+    DEFERRED = "deferred"
+
+
+class Reach(StrEnum):
+    """Which of a job's ranks a group has. NCCL's settings are for a whole process, so not every group may set them."""
+
+    SOME_RANKS = "some ranks"
+    MACHINE = "all on this machine"
+    JOB = "all"
 
 
 @dataclass(frozen=True)
@@ -59,15 +79,21 @@ class Config:
     search: TreeSearch = TreeSearch()
     # What errors and traces call the group.
     label: str = ""
-    # The back end of PyTorch's whose place it takes, if any. Calls on GPUs then return without waiting for the other
-    # hosts, sends on the host behave as gloo's, and nothing that an earlier group has tested is tested again.
-    replaces: str | None = None
+    agreement: Agreement = Agreement.AT_ONCE
+    reach: Reach = Reach.JOB
+    # On the host: a message may be shorter than its buffer, and a failed send leaves the other ranks alone.
+    sends_like_gloo: bool = False
+    # The links and paths that an earlier group of these processes has tested are not tested again.
+    inherits_verdicts: bool = False
+    # NCCL also gets the reductions that it does less well, as the script has asked for NCCL.
+    nccl_takes_all: bool = False
     # Whether graphs get the nodes that order their replays with all other calls.
     orders_replays: bool = True
 
     @classmethod
     def read(
         cls,
+        *,
         algorithm: str | None = None,
         deterministic: bool | None = None,
         timeout: float | None = None,
@@ -132,6 +158,9 @@ class Config:
             wire,
             orders_replays=variable("NCCL_GRAPH_MIXING_SUPPORT") != "0",
         )
+
+    def for_split(self, timeout: float) -> "Config":
+        return replace(self, timeout=timeout, reach=Reach.SOME_RANKS, inherits_verdicts=True)
 
     def overrides(self, on_gpus: bool) -> tuple[str, ...]:
         """What narrows the choice of paths, in words. On the host, the settings for GPUs have no effect."""
@@ -210,12 +239,28 @@ def has_one_work_queue() -> bool:
 
 
 def nccl_variables() -> dict[str, str]:
-    """Those that may change what NCCL does on one machine."""
+    """Those of the user's that may change what NCCL does on one machine."""
+    given = {**_nccl_files(variable("NCCL_CONF_FILE") or "~/.nccl.conf"), **for_child({})}
     return {
         name: value
-        for name, value in sorted(os.environ.items())
+        for name, value in sorted(given.items())
         if name.startswith("NCCL_") and not name.startswith(_NCCL_WITHOUT_EFFECT)
     }
+
+
+@cache
+def _nccl_files(own: str) -> dict[str, str]:
+    """The variables that NCCL takes from its files, unless the environment has them."""
+    lines: list[str] = []
+    for path in ("/etc/nccl.conf", own):
+        with suppress(OSError):
+            lines += Path(os.path.expanduser(path)).read_text(errors="replace").splitlines()
+    return {name: value for name, equals, value in (line.partition("=") for line in lines) if equals}
+
+
+def set_nccl_variables(variables: Mapping[str, str]) -> None:
+    _own_nccl_variables.update(variables)
+    os.environ.update(variables)
 
 
 @contextmanager
@@ -236,19 +281,20 @@ def gloo_on_loopback(wanted: bool) -> Iterator[None]:
 
 
 def for_child(changes: Mapping[str, str | None]) -> dict[str, str]:
-    """This process's environment, in which None unsets a variable."""
-    return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
+    """This process's environment as the user has set it. None unsets a variable."""
+    given = {name: value for name, value in os.environ.items() if _own_nccl_variables.get(name) != value}
+    return {name: value for name, value in {**given, **changes}.items() if value is not None}
 
 
 def peer_access_disabled() -> bool:
     """NCCL's switch, which it reads as an integer."""
-    value = variable("NCCL_P2P_DISABLE") or "0"
+    value = nccl_variables().get("NCCL_P2P_DISABLE", "0").strip()
     return value.isdecimal() and int(value) != 0
 
 
 def p2p_level() -> str | None:
     """NCCL_P2P_LEVEL, as one of `P2P_LEVELS`. Like NCCL, this takes the old numbers too, and ignores anything else."""
-    value = (variable("NCCL_P2P_LEVEL") or "").upper()
+    value = nccl_variables().get("NCCL_P2P_LEVEL", "").strip().upper()
     if value.isdecimal():
         return {"": "LOC", "1": "PIX", "2": "PXB", "3": "PHB"}.get(value.lstrip("0"), "SYS")
     return value if value in P2P_LEVELS else {"NVB": "NVL", "C2C": "NVL", "P2C": "PXB", "PXN": "PXB"}.get(value)

@@ -156,6 +156,7 @@ def _pair(machine: Machine, source: int, target: int) -> Facts:
     linked = peers and routes.over_nvlink(machine, source, target) is not None
     over_pcie = peers and machine.settings.peer_access == "all"
     refusal = _P2P_CHIPSET_NOT_SUPPORTED if machine.settings.peer_access == "none" else _P2P_NOT_SUPPORTED
+    yield "has_nvlink", int(linked)
     yield "ancestor", routes.common_ancestor(machine.gpus[source], machine.gpus[target])
     # In the order of nvmlGpuP2PCapsIndex_t: read, write, NVLink, atomics, PCI.
     for capability, supported in enumerate((peers, peers, linked, linked, over_pcie)):

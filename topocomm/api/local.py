@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from types import TracebackType
 from typing import Any, Literal, overload
@@ -12,8 +13,9 @@ from topocomm.api.base import (
     device_name,
 )
 from topocomm.api.local_collectives import LocalCollectives
+from topocomm.bootstrap import launch_env
 from topocomm.bootstrap.base import SingleProcess
-from topocomm.config import Config
+from topocomm.config import Config, Reach
 from topocomm.devices import Device, parse_devices
 from topocomm.errors import TopocommError
 from topocomm.group import mistakes, replays
@@ -54,11 +56,19 @@ class Communicator(LocalCollectives, advice=mistakes.OF_ONE_PROCESS):
         max_blocks: int | None = None,
         wire: str | None = None,
     ) -> None:
-        chosen = Config.read(algorithm, deterministic, timeout, engine, max_blocks, wire)
+        chosen = Config.read(
+            algorithm=algorithm,
+            deterministic=deterministic,
+            timeout=timeout,
+            engine=engine,
+            max_blocks=max_blocks,
+            wire=wire,
+        )
         self._open(devices, config.topology() if topology is None else topology, chosen)
 
     def _open(self, devices: Sequence[Device] | None, topology: Topology | Source | None, chosen: Config) -> None:
         ordinals = parse_devices(devices)
+        chosen = replace(chosen, reach=Reach.SOME_RANKS) if launch_env.has_other_ranks() else chosen
         self._attach(machine.join(SingleProcess(chosen.timeout), ordinals, topology, chosen, takes_lists=True))
 
     @property

@@ -58,7 +58,14 @@ def init(
     `device` is "cpu", a CUDA ordinal, or "cuda" for the GPU of the local rank; the default is that GPU if there is one.
     The other arguments are those of `Communicator`. Without a launcher, the process is the only rank.
     """
-    chosen = Config.read(algorithm, deterministic, timeout, engine, max_blocks, wire)
+    chosen = Config.read(
+        algorithm=algorithm,
+        deterministic=deterministic,
+        timeout=timeout,
+        engine=engine,
+        max_blocks=max_blocks,
+        wire=wire,
+    )
     return init_with(chosen, device, config.topology() if topology is None else topology)
 
 

@@ -158,6 +158,11 @@ def alone() -> Job:
     return Job("no launcher", 0, 1, 0, 1, secrets.token_hex(8), "no launcher")
 
 
+def has_other_ranks() -> bool:
+    """Whether any launcher's variables say so. Unlike `current`, this refuses nothing."""
+    return any(variable(each.size) not in (None, "1") for each in (_BY_HAND, _OPEN_MPI, _HYDRA, _SRUN))
+
+
 def is_restart() -> bool:
     """Whether `topocomm launch` has started this rank again, while its job goes on."""
     return number("TOPOCOMM_RESTART_COUNT", 0) > 0

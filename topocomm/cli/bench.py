@@ -28,7 +28,7 @@ def bench(
     path: Annotated[str | None, typer.Option("-J", "--output_file", metavar="FILE", help="Save JSON too.")] = None,
     device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Default: the GPUs, if there are any.")] = None,
     algorithm: Annotated[str | None, typer.Option(metavar="A,B", help="One or several. Default: auto.")] = None,
-    engine: Annotated[str | None, typer.Option(metavar="fused|copy", help="On GPUs. Default: by the tuner.")] = None,
+    engine: Annotated[str | None, typer.Option(metavar="fused|copy", help="On GPUs. Default: the faster.")] = None,
     collective: options.CollectiveFlag = "all_reduce",
     model: Annotated[
         str | None,

@@ -60,10 +60,8 @@ def _measure(cases: Sequence[Case], benches: Mapping[str, Bench], rounds: Rounds
         benches[name].harness.settle()
         return time.perf_counter() - started
 
-    for name, bench in benches.items():
+    for name in benches:
         for _ in range(max(1, rounds.warm_up)):
-            step(name)
-        while not all(map(bench.harness.is_tuned, cases)):
             step(name)
     times = zip(*([step(name) for name in benches] for _ in range(rounds.timed)), strict=True)
     found = {}

@@ -4,16 +4,15 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from topocomm import config
-from topocomm.api.local import Communicator
-from topocomm.api.process import init
+from topocomm.api.local import with_config
+from topocomm.api.process import init_with
 from topocomm.bootstrap import launch_env
 from topocomm.cli import options
 from topocomm.cli.bench_ranks import Bench
 from topocomm.collectives import Collective
-from topocomm.config import EXACT
+from topocomm.config import EXACT, Config
 from topocomm.devices import Device, PeerInfo, gpu_count, has_gpus, place_on_gpus
 from topocomm.errors import ArgumentError, ArgumentTypeError, TopologyError
 from topocomm.runtime import arithmetic
@@ -78,6 +77,7 @@ def opener(
     engine: str | None,
     deterministic: bool | None,
     wire: str | None,
+    measures: bool = True,
 ) -> tuple[int, bool, Callable[[str | None], Bench]]:
     """The number of ranks, whether they are on the host, and what opens their communicator for an algorithm."""
     launched = launch_env.current()
@@ -87,17 +87,18 @@ def opener(
             print("topocomm: no GPU was found, so this runs on host memory.", file=sys.stderr)
     check_choice("device", device, ("cpu", "cuda"))
 
-    def settings(algorithm: str | None) -> dict[str, Any]:
+    def settings(algorithm: str | None) -> Config:
         """NCCL is timed as the rival of any engine and wire."""
-        own = {"engine": "auto", "wire": EXACT} if algorithm == "nccl" else {"engine": engine, "wire": wire}
-        return {"algorithm": algorithm, "deterministic": deterministic, **own}
+        own_engine, own_wire = ("auto", EXACT) if algorithm == "nccl" else (engine, wire)
+        chosen = Config.read(algorithm=algorithm, deterministic=deterministic, engine=own_engine, wire=own_wire)
+        return chosen if measures else replace(chosen, tune_budget=0)
 
     if launched is None or launched.size == 1:
         devices, machine = _ranks(device, count, flags)
         return (
             len(devices),
             device == "cpu",
-            lambda name: Bench(Communicator(devices, topology=machine, **settings(name))),
+            lambda name: Bench(with_config(devices, machine, settings(name))),
         )
     if count not in (None, 1):
         raise ArgumentError(f"Under {launched.launcher} each process is one rank. Leave out -g.")
@@ -110,7 +111,7 @@ def opener(
     return (
         launched.size,
         device == "cpu",
-        lambda name: Bench(init(own, topology=machine, **settings(name))),
+        lambda name: Bench(init_with(settings(name), own, machine or config.topology())),
     )
 
 

@@ -25,6 +25,8 @@ def pick(
     from topocomm.planning.plan import gb_per_s
     from topocomm.prediction.picking import Picker
     from topocomm.topology.machine import layout_of
+    from topocomm.tuning.explanation import Explanation
+    from topocomm.tuning.forecast import LARGE_ALL_REDUCE
 
     if among is not None and flags.gpus is not None:
         raise ArgumentError("--among and --gpus mean the same here. Keep one.")
@@ -36,7 +38,7 @@ def pick(
     has_uuids = all(uuids) and flags.is_live
     value = ",".join(uuids if has_uuids else map(str, found.gpus))
     forecast = verdict.forecast_for(machine.select(found.gpus), flags.is_live)
-    expected = forecast.of(verdict.LARGE_ALL_REDUCE) if count > 1 else None
+    expected = Explanation(forecast, LARGE_ALL_REDUCE) if count > 1 else None
     if as_json:
         document = {
             "format": "topocomm.pick",
@@ -46,7 +48,7 @@ def pick(
             "cuda_visible_devices": value,
             "algbw_gb_per_s": gb_per_s(found.bytes_per_second),
             "expected_gb_per_s": expected and expected.gb_per_s,
-            "expected": expected and expected.to_dict(),
+            "expected": expected and expected.summary(),
             "exhaustive": found.is_exhaustive,
         }
         output.write(output.as_json(document), None)

@@ -43,6 +43,7 @@ def plan(
     from topocomm.prediction.chooser import LARGE_BYTES, checked_request, chooser_for
     from topocomm.schedule.staging import Staging
     from topocomm.tuning.candidates import Subject
+    from topocomm.tuning.explanation import Explanation
 
     form = options.output_format(form, as_json, path, ("table", "json", "svg"))
     nbytes = None if size is None else parse_size(size)
@@ -54,7 +55,7 @@ def plan(
     demand = checked_request(machine, algorithm, nbytes, collective, root, deterministic)
     config.check_wire(wire or config.EXACT, deterministic)
     forecast, wire = verdict.forecast_for(machine, flags.is_live, deterministic, wire), wire or config.EXACT
-    chooser = forecast.chooser if links == "all" else chooser_for(machine, links)
+    chooser = forecast.programs.chooser if links == "all" else chooser_for(machine, links)
     found = chooser.plan(algorithm, demand, nbytes, wire)
     nbytes = found.nbytes
     if trace is not None:
@@ -66,19 +67,19 @@ def plan(
     timed_bytes, rank = LARGE_BYTES if nbytes is None else nbytes, None if demand.root is None else root
     leading = timed_bytes or LARGE_BYTES
     sizes = sorted({*verdict.SIZES, leading}) if len(machine.gpus) > 1 else []
-    by_size = {each: forecast.of(Subject(demand.collective, each, rank)) for each in sizes}
+    by_size = {each: Explanation(forecast, Subject(demand.collective, each, rank)) for each in sizes}
     if form == "json":
         document = found.to_dict() | {
             "algorithms": [rival.summary() for rival in _rivals(chooser, found, nbytes, wire)],
             "expected_gb_per_s": by_size[leading].gb_per_s if sizes else None,
-            "verdict": [each.to_dict() for each in by_size.values()],
+            "verdict": [each.summary() for each in by_size.values()],
         }
         output.write(output.as_json(document), path)
         return
     opening: list[RenderableType] = ["One GPU has nothing to communicate."]
     if sizes:
         headline = verdict.headline(by_size[leading], demand.collective)
-        opening = [headline, *verdict.report(list(by_size.values()), forecast.no_nccl)]
+        opening = [headline, *verdict.report(list(by_size.values()), forecast.paths.no_nccl)]
     output.show(plan_terminal.report(found, opening, _rivals(chooser, found, timed_bytes, wire)), path)
 
 

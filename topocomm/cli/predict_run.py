@@ -17,7 +17,8 @@ from topocomm.prediction.workloads import CallTime, Workload
 from topocomm.text import counted, format_size, printable, ranges
 from topocomm.topology.machine import Topology, layout_of
 from topocomm.tuning.candidates import Subject
-from topocomm.tuning.forecast import Expectation
+from topocomm.tuning.explanation import Explanation
+from topocomm.tuning.forecast import LARGE_ALL_REDUCE
 from topocomm.tuning.selector import CLEAR_GAIN
 
 _WORKLOADS = {
@@ -35,8 +36,8 @@ class Speedups:
     expected: list[dict[str, Any]] = field(default_factory=list)
     rows: list[dict[str, Any]] = field(default_factory=list)
     # On the most GPUs.
-    large_all_reduce: Expectation | None = None
-    calls: list[Expectation] = field(default_factory=list)
+    large_all_reduce: Explanation | None = None
+    calls: list[Explanation] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -55,20 +56,22 @@ class Prediction:
         return found
 
     def _add(self, found: Speedups, machine: Topology, algorithms: Sequence[str]) -> None:
-        forecast, calls = verdict.forecast_for(machine, self.is_live), dict[Subject, Expectation]()
+        forecast, calls = verdict.forecast_for(machine, self.is_live), dict[Subject, Explanation]()
 
-        def expected(*call: Any) -> Expectation:
+        def expected(*call: Any) -> Explanation:
             if (subject := Subject(*call)) not in calls:
-                calls[subject] = forecast.of(subject)
+                calls[subject] = Explanation(forecast, subject)
             return calls[subject]
 
         @cache
         def modelled(algorithm: str, collective: Collective, nbytes: int) -> float:
-            return forecast.chooser.plan(algorithm, demand_of(machine, collective), nbytes).seconds or 0
+            return forecast.programs.chooser.plan(algorithm, demand_of(machine, collective), nbytes).seconds or 0
 
-        gpus, large = {"count": len(machine.gpus), "gpus": list(machine.gpus)}, forecast.of(verdict.LARGE_ALL_REDUCE)
+        gpus, large = {"count": len(machine.gpus), "gpus": list(machine.gpus)}, Explanation(forecast, LARGE_ALL_REDUCE)
         auto = self._figures(machine, lambda *call: expected(*call).time.seconds)
-        nccl = None if forecast.no_nccl else self._figures(machine, lambda *c: (expected(*c).nccl or [0])[0])
+        nccl = large.nccl and self._figures(
+            machine, lambda *call: time.seconds if (time := expected(*call).nccl) else 0
+        )
         is_measured = any(each.time.origin != "modelled" for each in calls.values())
         found.expected.append(
             gpus | auto | {"expected_gb_per_s": large.gb_per_s, "uses_measured_times": is_measured, "nccl": nccl}
@@ -130,7 +133,7 @@ def report(
     yield from terminal.assumptions(layout_of(machine))
 
 
-def _conclusion(row: dict[str, Any], calls: Sequence[Expectation]) -> Iterator[str]:
+def _conclusion(row: dict[str, Any], calls: Sequence[Explanation]) -> Iterator[str]:
     exposed = row["step_ms"] * row["idle"]
     yield (
         f"A step takes {row['step_ms']:.1f} ms. Collectives run for {row['communication_ms']:.1f} ms of it, and the "

@@ -41,7 +41,9 @@ def tune(
     if plot is not None:
         output.check_writable(plot)
     algorithm = None if show else "auto"
-    size, on_host, open_bench = bench_setup.opener(device, ranks, flags, algorithm, deterministic or None, wire)
+    size, on_host, open_bench = bench_setup.opener(
+        device, ranks, flags, algorithm, deterministic or None, wire, measures=False
+    )
     if size < 2:
         raise ArgumentError("One rank has nothing to communicate, so there is nothing to tune.")
     asked = bench_setup.sizes(least, most or ("32M" if on_host else "256M"), 2, None)

@@ -1,29 +1,33 @@
 """Runs `topocomm tune`, and prints what it has found."""
 
 import signal
-import sys
 import threading
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from rich.console import Console, RenderableType
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.console import RenderableType
 from rich.text import Text
 
+from topocomm.bootstrap.base import Bootstrap
 from topocomm.cli import output
 from topocomm.cli.bench_ranks import Bench
 from topocomm.cli.drawing import tuning_svg
 from topocomm.collectives import Collective
-from topocomm.errors import ArgumentError
+from topocomm.errors import ArgumentError, DeviceError
+from topocomm.setup.cluster import on_this_machine
+from topocomm.setup.machine import MachineWorld
+from topocomm.setup.measuring import Measuring
+from topocomm.setup.measuring_display import gain_of_settings
 from topocomm.text import counted, format_size, printable
+from topocomm.tuning.agenda import Agenda
 from topocomm.tuning.cache import Entry
+from topocomm.tuning.candidates import Subject
 from topocomm.tuning.explanation import Explanation
-from topocomm.tuning.offline import PASSES, OfflineTuner
-from topocomm.tuning.results import Results, Row
-from topocomm.tuning.tournament import largest
+from topocomm.tuning.results import Results, Row, Timing
+from topocomm.tuning.selector import Paths
 
 
 class Request(NamedTuple):
@@ -34,56 +38,58 @@ class Request(NamedTuple):
     as_json: bool
 
 
+class _GroupBootstrap(Bootstrap):
+    """The communicator's own has been closed."""
+
+    def __init__(self, world: MachineWorld, processes: int) -> None:
+        super().__init__(world.state.process, processes, world.config.timeout)
+        self._world = world
+
+    def all_gather(self, value: Any) -> list[Any]:
+        self._world.set_timeout(self.timeout)
+        return self._world.group.all_gather(value, "tune")
+
+    def check_peers(self) -> None:
+        self._world.state.check_alive(range(self.size))
+
+
 def tune(bench: Bench, request: Request) -> int:
     """Tunes, and returns the exit status. Each size is stored as it is done, so that a killed run keeps what it has."""
-    if (group := bench.world.group) is not bench.world.machine_group:
+    if not isinstance(world := bench.world, MachineWorld):
         raise ArgumentError(
             "The ranks are on several machines. Tune each machine by itself, with the ranks that it will have."
         )
-    entry, found, is_interrupted = group.tuner.entry, dict[object, Row](), False
+    bootstrap, entry, is_interrupted = _GroupBootstrap(world, bench.processes), world.entry, False
     problem = entry and entry.update(lambda stored: (stored or Results()).to_dict())
-    if largest(group, bool(problem))[0]:
+    if any(bootstrap.all_gather(bool(problem))):
         raise ArgumentError(f"The results would be lost. {problem or 'Rank 0 cannot write them.'}")
-    deadline = time.monotonic() + request.budget
+    # The children's NCCL is not bound by the settings of this process.
+    paths = replace(world.setup.paths, nccl_options=world.setup.paths.nccl_options._replace(fixed=None))
+    wanted = Agenda([Subject.of(each, size) for each in request.collectives for size in request.sizes], True)
+    measuring = Measuring(bootstrap, replace(world.setup, paths=paths), entry, wanted, request.budget, Results())
     try:
-        with _progress(bench.is_reporter) as progress, _terminating_as_interrupt():
-            task = progress.add_task("Planning", total=PASSES * len(request.sizes) * len(request.collectives))
-            for index, collective in enumerate(request.collectives):
-                share = (deadline - time.monotonic()) / (len(request.collectives) - index)
-                tuner = OfflineTuner(group.selector, group)
-                for row in tuner.rows(collective, request.sizes, -largest(group, -share)[0]):
-                    found[collective, row.nbytes] = row
-                    if entry:
-                        _store(entry, row, is_whole=(collective, request.sizes[-1]) in found)
-                    description = f"{collective} of {format_size(row.nbytes)}"
-                    progress.update(task, advance=1, description=description, refresh=True)
+        with _terminating_as_interrupt():
+            measuring.run()
     except KeyboardInterrupt:
         is_interrupted = True
     if entry:
-        _publish(bench, entry, request, _summary(bench, entry, list(found.values()), request), {})
+        _publish(bench, entry, request, _summary(bench, entry, measuring.known, paths, request), {})
     if is_interrupted:
         # Passed on, so that the communicator does not wait for a call that the other ranks have left.
         raise KeyboardInterrupt
-    return int(any(timing.wrong for row in found.values() for timing in row.timings))
+    if entry and measuring.problems:
+        raise DeviceError(f"Measuring has stopped: {measuring.problems[0]}.")
+    return int(any(timing.wrong for row in measuring.known.rows.values() for timing in row.timings))
 
 
 def show(bench: Bench, request: Request) -> int:
-    if entry := bench.world.machine_group.tuner.entry:
+    if entry := on_this_machine(bench.world).entry:
         explained = [bench.communicator.explain(size, each) for each in request.collectives for size in request.sizes]
         more: dict[str, object] = {"explanations": [each.to_dict() for each in explained]}
         _publish(bench, entry, request, _listing(bench, entry, explained), more)
     # So that no rank leaves while rank 0 is still planning.
     bench.communicator.barrier()
     return 0
-
-
-def _store(entry: Entry[Results], row: Row, is_whole: bool) -> None:
-    def change(stored: Results | None) -> dict[str, object]:
-        results = (stored or Results()).with_row(row)
-        (results.partial.discard if is_whole else results.partial.add)(row.collective)
-        return results.to_dict()
-
-    entry.update(change)
 
 
 def _publish(
@@ -100,18 +106,26 @@ def _publish(
         output.write(tuning_svg.chart(f"Measured on {bench.place}", rows), request.plot)
 
 
-def _summary(bench: Bench, entry: Entry[Results], rows: Sequence[Row], request: Request) -> Iterator[RenderableType]:
+def _summary(
+    bench: Bench, entry: Entry[Results], found: Results, paths: Paths, request: Request
+) -> Iterator[RenderableType]:
     yield Text(printable(f"Measured on {bench.place}"), "bold")
+    rows, untuned, tuned = list(found.rows.values()), paths.nccl_options.untuned, paths.nccl_options.winner(found)
+    rivals = {"NCCL (us)": untuned, "NCCL tuned": tuned} if not paths.no_nccl else {}
     lines = []
     for (collective, choice), group in groupby(rows, lambda row: (row.collective, row.timings[0].candidate)):
-        run = list(group)
-        sizes = " to ".join(dict.fromkeys(format_size(row.nbytes) for row in (run[0], run[-1])))
-        times = " to ".join(dict.fromkeys(f"{row.timings[0].seconds * 1e6:.1f}" for row in (run[0], run[-1])))
-        lines.append([collective, sizes, str(choice), times, _gain(run, "nccl"), _gain(run, "ps")])
-    yield output.table(["Collective", "Sizes", "Choice", "Time (us)", "Over nccl", "Over ps"], lines)
+        ends = (run := list(group))[0], run[-1]
+        sizes = " to ".join(dict.fromkeys(format_size(row.nbytes) for row in ends))
+        times = [_times(row.timing_of(each) for row in ends) for each in rivals.values()]
+        times.append(_times(next(iter(row.own), None) for row in ends))
+        name = "nccl" if choice.is_nccl else str(choice)
+        lines.append([collective, sizes, name, *times, _gain(run, "nccl" if rivals else "ps")])
+    headings = ["Collective", "Sizes", "Choice", *rivals, "topocomm (us)", "Over nccl" if rivals else "Over ps"]
+    yield output.table(headings, lines)
     yield Text()
-    paths = bench.world.group.selector.paths
-    yield from (Text(printable(each)) for each in paths.overrides)
+    yield from (
+        Text(printable(each)) for each in filter(None, [gain_of_settings(found, tuned, untuned), *paths.overrides])
+    )
     if paths.no_nccl:
         yield Text(printable(f"NCCL is no candidate: {paths.no_nccl}."))
     for row in rows:
@@ -121,6 +135,10 @@ def _summary(bench: Bench, entry: Entry[Results], rows: Sequence[Row], request: 
     if left := len(request.sizes) * len(request.collectives) - len(rows):
         yield Text(f"Partial: {counted(left, 'size')} left unmeasured.", "bold")
     yield Text(printable(f"Stored in {entry.path}"))
+
+
+def _times(timings: Iterable[Timing | None]) -> str:
+    return " to ".join(dict.fromkeys(f"{each.seconds * 1e6:.1f}" if each else "-" for each in timings))
 
 
 def _gain(rows: Sequence[Row], family: str) -> str:
@@ -134,9 +152,10 @@ def _listing(bench: Bench, entry: Entry[Results], explanations: Sequence[Explana
     remarks: dict[str, None] = {}
     for explanation in explanations:
         heading, *lines = str(explanation).split("\n")
+        own = [line for line in lines if line.startswith(("* ", "  ", "NCCL takes", "In a graph"))]
         yield Text(f"\n{heading}", "bold")
-        yield from (Text(line) for line in lines if line.startswith(("* ", "  ")))
-        remarks |= dict.fromkeys(line for line in lines if not line.startswith(("* ", "  ")))
+        yield from map(Text, own)
+        remarks |= dict.fromkeys(line for line in lines if line not in own)
     yield Text()
     yield from map(Text, remarks)
     yield Text(printable(f"Stored in {entry.path}" if entry.path.exists() else "Nothing is stored for this set-up."))
@@ -148,7 +167,7 @@ def _choices(explanations: Sequence[dict[str, Any]]) -> RenderableType:
     def gain(explanation: dict[str, Any]) -> list[float]:
         own = explanation["choice"]
         rivals = (each for each in explanation["candidates"] if each["engine"] == "nccl")
-        return [each["time_us"] / own["time_us"] for each in rivals if each["origin"] == own["origin"]]
+        return sorted(each["time_us"] / own["time_us"] for each in rivals if each["origin"] == own["origin"])[:1]
 
     def origin_of(explanation: dict[str, Any]) -> str | None:
         own = explanation["choice"]
@@ -166,12 +185,6 @@ def _choices(explanations: Sequence[dict[str, Any]]) -> RenderableType:
 
 def _range(gains: Sequence[float]) -> str:
     return " to ".join(dict.fromkeys(f"{each:.2f}x" for each in (min(gains), max(gains)))) if gains else "-"
-
-
-def _progress(is_shown: bool) -> Progress:
-    # It redraws only when told to, as a thread of its own would disturb the timing.
-    columns = (TextColumn("{task.description:28}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-    return Progress(*columns, console=Console(file=sys.stderr), auto_refresh=False, disable=not is_shown)
 
 
 @contextmanager

@@ -118,10 +118,9 @@ class Dispatcher:
         has_counts: bool,
         is_async: bool,
         is_captured: bool,
-        may_tune: bool,
         /,
-    ) -> tuple[int, bool]:
-        """A call that Python has checked. Returns its ticket, and whether every rank said `may_tune`."""
+    ) -> int:
+        """A call that Python has checked. Returns its ticket."""
 
     def exchange(self, prepared: object, shape: tuple[int, ...], own: bytes, /) -> bytes:
         """A call that gives the bytes of every process, one after another."""

@@ -13,6 +13,7 @@ enum { TEXT_BYTES = 832, NAME_BYTES = 96, SHOWN_AXES = 16, PAYLOAD_BYTES = 1024 
 /* A collective is known by who sends its segments and who receives them: 3 * source + target. An end is all the ranks
  * together (EVERY), the ROOT, or one rank for each segment (EACH). So a reduce-scatter goes from EVERY to EACH. */
 enum { EVERY = 0, ROOT = 1, EACH = 2 };
+enum { ALL_REDUCE = 0, REDUCE_SCATTER = 2, BROADCAST = 3, ALL_GATHER = 6 };
 
 enum { AGREE_ONLY = 0, TILES = 1, ROUNDS = 2, KERNEL = 3, NCCL = 4, CALLBACK = 5, COPIES = 6 };
 
@@ -140,15 +141,17 @@ typedef struct {
 /* A notice is what a process tells the others about its call. Its scratch follows it. */
 enum { NOTICE_BYTES = 3072, TINY_OFFSET = 32 };
 
-/* One rank's part of a call log: see src/call_log.h. A word has the number of its call at the top, then a hash of the
- * call, and last a bit of the rank's own. */
+/* One rank's part of a call log: see src/call_log.h. A word has the number of its call at the top, and then a hash of
+ * the call. */
 enum { LOGGED_CALLS = 1024, LOG_NUMBER_SHIFT = 40 };
 
 typedef struct {
     unsigned long long words[LOGGED_CALLS];
-    unsigned long long meetings[LOGGED_CALLS]; /* Only the first rank's are used. */
     Description descriptions[LOGGED_CALLS];
 } CallLog;
+
+/* When the ranks compare their calls: before they launch them, or afterwards. */
+enum { AT_ONCE = 0, DEFERRED = 1 };
 
 typedef struct {
     State *state;
@@ -162,8 +165,8 @@ typedef struct {
     char *notices;
     long long half;
     const int *processes; /* Of each rank. */
-    /* For calls on GPUs that do not wait for the other hosts, or else null. There is one for each rank. */
-    CallLog *logs;
+    int agreement;
+    CallLog *logs; /* One for each rank, if the agreement is DEFERRED. */
     /* If not 0, the group is a pair whose receiver takes any message that fits, and all its calls have this class. */
     long long sole_size_class;
     int gpu_count, proxy_count;

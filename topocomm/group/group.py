@@ -7,7 +7,6 @@ processes compare their calls, and which executors there are.
 import array
 import ctypes
 import json
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -34,19 +33,14 @@ from topocomm.runtime.buffers import Buffers
 from topocomm.runtime.executor import CODES, CallKey, Enqueue, Prepared, Shown
 from topocomm.runtime.regions import Region
 from topocomm.text import format_size
-from topocomm.tuning.candidates import NCCL, Candidate, Subject
-from topocomm.tuning.measure import Case
-from topocomm.tuning.online import OnlineTuner
+from topocomm.tuning.candidates import Candidate
+from topocomm.tuning.measure import Case, Run
 from topocomm.tuning.selector import Selector
-from topocomm.tuning.timer import Run
-from topocomm.tuning.tournament import Tournament
 
 Checked = TypeVar("Checked")
 
 _COLLECTIVES = {code: collective for collective, code in CODES.items()}
 _LENGTH_BYTES = 8
-# Ranks that do not wait for each other tune a size only when they happen to be in a call together.
-_MOST_MISSED_TUNINGS = 32
 
 
 def _unavailable(*_: object) -> Any:
@@ -75,8 +69,8 @@ class Members:
 class Group:
     """`dispatcher.call` makes the calls that the C core has cached, and hands all others to `call`."""
 
-    def __init__(self, members: Members, selector: Selector, tuner: OnlineTuner) -> None:
-        native, self.members, self.selector, self.tuner = members.native, members, selector, tuner
+    def __init__(self, members: Members, selector: Selector) -> None:
+        native, self.members, self.selector = members.native, members, selector
         self.size: int = native.size
         local = range(native.first_local, native.first_local + native.local_count)
         self.devices: Mapping[int, int | None] = dict(zip(local, members.buffers.devices, strict=True))
@@ -96,18 +90,17 @@ class Group:
         self._prepared: dict[object, Prepared] = {}
         self._has_captured = False
         self._barrier = self._followed(description.agreement({"collective": "barrier"}), "barrier", "the hosts")
-        self._missed_tunings = Counter[CallKey]()
         self.progress = progress = Progress(
-            members.state, members.names, members.buffers, members.fail, bool(native.logs)
+            members.state, members.names, members.buffers, members.fail, native.agreement == c.DEFERRED
         )
         try:
             self.dispatcher = progress.dispatcher = _native.Dispatcher(ctypes.addressof(native), self, Work, progress)
         except OSError as error:
             raise members.state.failure or DeviceError(f"Setting up: {error}. Raise `ulimit -u` and `-v`.") from None
         selector.on_change = self._forget
-        # For the C core, and for the tuners.
+        # For the C core, and for measuring.
         self.raise_error, self.check_failure = progress.raise_error, progress.check_failure
-        self.synchronize, self.watch_nccl = progress.synchronize, self.dispatcher.watch_nccl
+        self.synchronize = progress.synchronize
 
     def call(
         self,
@@ -121,7 +114,7 @@ class Group:
         async_op: Any,
         exchanged_rows: bytes | None,
     ) -> Any:
-        """Checks a call, selects and prepares it, launches it, and then caches it or tells the tuner of it."""
+        """Checks a call, selects and prepares it, launches it, and caches it."""
         collective = _COLLECTIVES[code]
         if not self._name and has_numbers(collective, arrays, out, counts, self.validator.takes_lists):
             return self._call_on_numbers(collective, op, root, arrays, out, stream, bool(async_op))
@@ -138,17 +131,9 @@ class Group:
         if prepared.stage and any(each.axes for each in regions):
             with self._telling_peers_of_errors(collective):
                 regions, staged = prepared.stage(regions, call.streams)
-        may_tune = not key.is_captured and not key.shown and not self.tuner.is_settled(collective, key.size_class)
-        ticket, is_tuned = self._launch(prepared, call, regions, (call.views, staged), bool(async_op), may_tune)
-        if is_tuned:
-            with self._failing_group_on_error():
-                self.tuner.after(collective, key.size_class, self, call.streams)
-        elif may_tune and self.members.native.logs and self._missed_tunings[key] < _MOST_MISSED_TUNINGS:
-            self._missed_tunings[key] += 1
-        elif not key.shown:
-            # Asynchronous calls on the host are never timed, but blocking ones of their size still may be.
-            for is_async in (bool(async_op),) if may_tune else (False, True):
-                self.dispatcher.remember(key.numbers(), is_async, prepared)
+        ticket = self._launch(prepared, call, regions, (call.views, staged), bool(async_op))
+        for is_async in () if key.shown else (False, True):
+            self.dispatcher.remember(key.numbers(), is_async, prepared)
         if key.is_captured and not self._has_captured:
             self._has_captured = True
             replays.report_failures(self.members.state, lambda: self.dispatcher.is_open)
@@ -185,22 +170,13 @@ class Group:
         """A call that moves nothing, and raises `MismatchError` unless every rank has the same `arguments`."""
         self._agree(_agreement(name, arguments))
 
-    def start(self, case: Case, candidate: Candidate) -> bool:
-        """Starts a candidate's executor, in every process. False in all if it does not start."""
-        with self._failing_group_on_error():
-            return self.selector.start(case.key(self.members.deterministic), candidate)
-
-    def start_nccl(self) -> None:
-        """Starts it in every process, if it may serve. Otherwise the first call that goes there does."""
-        self.start(Case(Collective.ALL_REDUCE, "sum", 0, named_type("float32"), 1, self.size), NCCL)
-
     @property
     def side_stream(self) -> int:
         """The stream of the asynchronous calls on the first GPU."""
         return int(c.Gpu.from_address(self.members.native.gpus).side_stream)
 
     def bind(self, case: Case, arrays: list[Any], out: list[Any], streams: Any = None, force: Any = None) -> Run:
-        """What makes a call as a public method does. With `force`, that candidate serves, and it must have started."""
+        """What makes a call as a public method does. With `force`, that candidate serves."""
         type_number(case.dtype)
         own = slice(None) if self.members.native.takes_lists else 0
         is_in_place = all(one is other for one, other in zip(arrays, out, strict=True))
@@ -261,7 +237,7 @@ class Group:
         call = Call(key, source.shape, [len(own)] * self.size, False, [0], (), source, None, [source, target])
         call.nbytes = target.size
         regions = [Region(each.address, each.size) for each in (source, target)]
-        ticket, _ = self._launch(self._chosen.get(key) or self._choose(key, call), call, regions, call.views, is_async)
+        ticket = self._launch(self._chosen.get(key) or self._choose(key, call), call, regions, call.views, is_async)
         return [Work(self.progress, ticket, None, ())], target.array
 
     def _choose(self, key: CallKey, call: Call) -> Prepared:
@@ -270,36 +246,19 @@ class Group:
                 empty = description.agreement(self._fields(key))
                 self._prepared[key] = self._followed(empty, key.collective, "no path, being empty", key)
             return self._prepared[key]
-        while True:
-            with self._telling_peers_of_errors(key.collective):
-                candidate, reason, _ = self.selector.choose(key)
-                if not self.selector.executors[candidate.engine].starts_together:
-                    self.selector.start(key, candidate)
-                    self._load_for_tuner(key)
-                    self._chosen[key] = prepared = self._prepare(key, candidate)
-                    name = self._fields(key)["collective"] if key.shown else key.collective
-                    logger().info("%s of %s: %s, as %s", name, format_size(call.nbytes), candidate, reason)
-                    return prepared
-            # First, so that a call on which the ranks disagree is reported as that.
-            self._launch(description.agreement(self._fields(key, f"to start {candidate}")), call, call.regions, None)
-            with self._failing_group_on_error():
-                self.selector.start(key, candidate)
+        with self._telling_peers_of_errors(key.collective):
+            candidate, reason, _ = self.selector.choose(key)
+            self._chosen[key] = prepared = self._prepare(key, candidate, reason)
+        name = self._fields(key)["collective"] if key.shown else key.collective
+        logger().info("%s of %s: %s, as %s", name, format_size(call.nbytes), candidate, reason)
+        return prepared
 
-    def _load_for_tuner(self, key: CallKey) -> None:
-        """Loads the kernels that the tuner may time or choose for this call. A load may wait for the whole GPU."""
-        engines = self.selector.paths.engines
-        if engines and not key.is_captured and not self.tuner.is_settled(key.collective, key.size_class):
-            timed = Tournament(self, Subject.of(key.collective, key.size_class)).case
-            for each in (key, timed.key(self.members.deterministic)):
-                wire = self.selector.programs.options.wire
-                self.selector.start(each, Candidate("", "", engines[0], wire=wire if each.allows(wire) else EXACT))
-
-    def _prepare(self, key: CallKey, candidate: Candidate) -> Prepared:
+    def _prepare(self, key: CallKey, candidate: Candidate, reason: str = "") -> Prepared:
         if (found := self._prepared.get((key, candidate, self.selector.programs))) is None:
             prepared, plan = self.selector.prepare(key, candidate)
             # Every rank plans for itself, so that no call waits for a plan to be sent. This makes sure that they agree.
             found = description.described(prepared, self._fields(key, plan))
-            self._followed(found, key.collective, str(candidate), key, candidate)
+            self._followed(found, key.collective, str(candidate), key, candidate, reason)
             if candidate.wire != EXACT and key.size_class == c.LEAST_NARROW_BYTES:
                 # This size class reaches below the least narrow message.
                 point(found, exact=self._prepare(key, candidate._replace(wire=EXACT)))
@@ -307,7 +266,13 @@ class Group:
         return found
 
     def _followed(
-        self, prepared: Prepared, name: str, path: str, key: CallKey | None = None, candidate: Candidate | None = None
+        self,
+        prepared: Prepared,
+        name: str,
+        path: str,
+        key: CallKey | None = None,
+        candidate: Candidate | None = None,
+        reason: str = "",
     ) -> Prepared:
         """Has a call counted and traced."""
         members, fields = self.members, dict[str, object]()
@@ -319,8 +284,8 @@ class Group:
             path += ", captured in a graph" * key.is_captured
         if self._name:
             fields["pair"] = list(members.names)
-        why = key and candidate == NCCL and self.selector.why_nccl(key)
-        kind = usage.Kind(members.names[members.native.first_local], self._name or str(name), path, why or None)
+        why = reason if candidate and candidate.is_nccl else None
+        kind = usage.Kind(members.names[members.native.first_local], self._name or str(name), path, why)
         times = partial(self.selector.times_beside_nccl, key, candidate) if key and candidate else lambda: None
         return usage.follow(prepared, kind, fields, times)
 
@@ -348,21 +313,13 @@ class Group:
             self.dispatcher.remember(key.numbers(), False, self._prepared[key])
         return self.dispatcher.exchange(self._prepared[key], call.shape, bytes(array.array("q", call.rows)))
 
-    def _launch(
-        self,
-        prepared: Prepared,
-        call: Call,
-        regions: list[Region],
-        kept: object,
-        is_async: bool = False,
-        may_tune: bool = False,
-    ) -> tuple[int, bool]:
-        rows, flags = bytes(array.array("q", call.rows)), (call.has_counts, is_async, call.key.is_captured, may_tune)
+    def _launch(self, prepared: Prepared, call: Call, regions: list[Region], kept: object, is_async: bool) -> int:
+        rows, flags = bytes(array.array("q", call.rows)), (call.has_counts, is_async, call.key.is_captured)
         return self.dispatcher.launch(prepared, call.shape, rows, regions, call.streams, kept, *flags)
 
     def _agree(self, prepared: Prepared, is_async: bool = False) -> int:
         nothing, streams = [Region()] * (2 * len(self.devices)), [0] * len(self.devices)
-        return self.dispatcher.launch(prepared, (), b"", nothing, streams, None, False, is_async, False, False)[0]
+        return self.dispatcher.launch(prepared, (), b"", nothing, streams, None, False, is_async, False)
 
     @contextmanager
     def _telling_peers_of_errors(self, name: str) -> Iterator[None]:

@@ -12,10 +12,7 @@ def harness_of(world: World) -> Harness:
         world.synchronize()
         group.barrier()
 
-    def is_tuned(case: Case) -> bool:
-        return group.tuner.is_settled(case.collective, case.nbytes)
-
-    return Harness(group.devices, group.bind, settle, is_tuned, world.config.wire)
+    return Harness(group.devices, group.bind, settle, world.config.wire)
 
 
 def obstacle_to_nccl(world: World, case: Case) -> str | None:

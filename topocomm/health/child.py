@@ -1,4 +1,4 @@
-"""Runs a test in a child process, which can be killed when a GPU hangs. It reports in lines of JSON."""
+"""Runs a test or a measurement in a child process, which can be killed if a GPU hangs. It reports in JSON."""
 
 import json
 import os
@@ -89,7 +89,7 @@ class Child:
         pipe, poll, deadline = self._reports, select.poll(), time.monotonic() + seconds
         poll.register(pipe, select.POLLIN)
         while b"\n" not in self._unread:
-            while not poll.poll(_CHECK_MILLISECONDS):
+            while not poll.poll(max(0, min(_CHECK_MILLISECONDS, (deadline - time.monotonic()) * 1e3 + 1))):
                 self._check()
                 if time.monotonic() > deadline:
                     raise ChildSilentError(f"no answer in {seconds:g} s")
@@ -112,7 +112,7 @@ class Child:
             self._process.wait(_DYING_SECONDS)
         length = os.fstat(self._errors).st_size
         lines = os.pread(self._errors, 400, max(0, length - 400)).decode(errors="replace").strip().splitlines()
-        return printable(": ".join([f"the test process ended with status {self._process.returncode}", *lines[-1:]]))
+        return printable(": ".join([f"the child process ended with status {self._process.returncode}", *lines[-1:]]))
 
 
 def serve(work: Callable[[dict[str, Any], Report], None]) -> None:

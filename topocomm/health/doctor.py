@@ -11,6 +11,7 @@ from topocomm.errors import DeviceError
 from topocomm.health import causes, check, known_links, link_probe, link_speeds, verdicts
 from topocomm.health.child import START_SECONDS
 from topocomm.health.link_speeds import Speeds
+from topocomm.health.paths import NAMES, obstacle_to_nccl
 from topocomm.health.verdicts import OK, Outcome, Verdict, Verdicts
 from topocomm.runtime.executor import COPY, FUSED, NCCL
 from topocomm.text import listing, ranges
@@ -20,7 +21,6 @@ from topocomm.topology.layout import Pair, pair
 from topocomm.topology.link_faults import lost_lanes
 from topocomm.topology.machine import Topology, discover, graph_of, layout_of, without_peer_access
 from topocomm.topology.readers import nvml
-from topocomm.tuning.selector import obstacle_to_nccl
 
 _OF_THE_LAYOUT = ("narrow_slot", "narrow_uplink", "unusable_nvlink")
 
@@ -123,7 +123,7 @@ def _test_paths(found: Diagnosis, peers: dict[int, PeerInfo]) -> None:
     found.paths = health.try_paths([FUSED, COPY, *[NCCL] * (not no_nccl)], afresh=True)
     for path, verdict in found.paths.items():
         if verdict != OK:
-            found.problems.append(Finding("failed_path", (), f"{check.NAMES[path]} {verdict}."))
+            found.problems.append(Finding("failed_path", (), f"{NAMES[path]} {verdict}."))
     if ranks[0].nccl is None:
         text = "NCCL is not installed, so jobs cannot fall back to it. Install PyTorch, or nvidia-nccl-cu12 or -cu13."
         found.notes.append(Finding("missing_library", (), text))

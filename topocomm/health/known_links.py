@@ -28,10 +28,14 @@ def store_rates(measured: Topology) -> None:
 
 
 def failed_links(machine: Topology) -> dict[Pair, Verdict]:
-    """Each direction that has failed its test."""
+    return {ends: each for ends, each in tested_links(machine).items() if each != OK}
+
+
+def tested_links(machine: Topology) -> dict[Pair, Verdict]:
+    """Each direction that has been tested."""
     known, gpus = verdicts.of_this_boot(nvml.driver_version() or ""), layout_of(machine).gpus
     names = {(a.id, b.id): verdicts.link_name(a.bus_id or "", b.bus_id or "") for a, b in permutations(gpus, 2)}
-    return {ends: known[name] for ends, name in names.items() if known.get(name, OK) != OK}
+    return {ends: known[name] for ends, name in names.items() if name in known}
 
 
 def without_failed_links(machine: Topology) -> Topology:

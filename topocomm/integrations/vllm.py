@@ -16,21 +16,12 @@ from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from topocomm.api import base
-from topocomm.collectives import Collective
 from topocomm.errors import TopocommError
 from topocomm.integrations.pytorch.dispatch import BACKENDS
 from topocomm.integrations.pytorch.errors import for_torch
 from topocomm.integrations.pytorch.gpu import GpuGroup
 from topocomm.integrations.pytorch.operations import Operation, Operations, sum_of
 from topocomm.text import printable
-from topocomm.tuning.candidates import NCCL
-from topocomm.tuning.measure import Case
-
-_COLLECTIVES = {
-    base.ALL_REDUCE: Collective.ALL_REDUCE,
-    base.ALL_GATHER: Collective.ALL_GATHER,
-    base.REDUCE_SCATTER: Collective.REDUCE_SCATTER,
-}
 
 
 @functools.cache
@@ -109,16 +100,7 @@ class _InPlaceOfNccl:
         try:
             if self._depth or stream is not None:
                 return False
-            if torch.cuda.is_current_stream_capturing() and self._is_nccl_faster(operation):
-                return False
             self._group.run([operation], (), self._seconds(), is_async=False)
         except TopocommError as error:
             raise for_torch(error) from error
         return True
-
-    def _is_nccl_faster(self, operation: Operation) -> bool:
-        """topocomm puts only its own kernels in a graph, but vLLM can put NCCL's there."""
-        group, how = self._group.group, operation.how
-        count = min(operation.inputs[0].nbytes, operation.outputs[0].nbytes) // how.dtype.itemsize
-        case = Case(_COLLECTIVES[operation.code], how.op, 0, how.dtype, count, group.size)
-        return bool(count) and group.selector.choose(case.key(group.members.deterministic)).candidate == NCCL

@@ -109,7 +109,13 @@ def _distributed(configured: Config, device: Device | None, topology: Topology |
         on_device = process.init_with(configured, device, topology if device != "cpu" else None, found.job)
         held = hosts = undo.enter_context(on_device)
         if held.device != "cpu":
-            for_hosts = Config.read("auto", configured.deterministic, configured.timeout, "auto", wire=config.EXACT)
+            for_hosts = Config.read(
+                algorithm="auto",
+                deterministic=configured.deterministic,
+                timeout=configured.timeout,
+                engine="auto",
+                wire=config.EXACT,
+            )
             hosts = process.init_with(for_hosts, "cpu", None, found.job)
         undo.pop_all()
     return SyncBackend(Workers(hosts), Holders(held), None, configured.deterministic)
@@ -188,7 +194,9 @@ def _config(
             config.switch("MXNET_KVSTORE_LOGTREE", False),
         )
     # A store has its own compression, which keeps what it drops for the next push.
-    configured = Config.read(algorithm, deterministic, timeout, engine, wire=config.EXACT)
+    configured = Config.read(
+        algorithm=algorithm, deterministic=deterministic, timeout=timeout, engine=engine, wire=config.EXACT
+    )
     return replace(configured, search=search, peer_access=name == "nccl" or config.switch("MXNET_ENABLE_GPU_P2P", True))
 
 

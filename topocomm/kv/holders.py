@@ -1,7 +1,6 @@
 """The ranks that hold a store's values: one copy in this process, several GPUs of it, or a worker in each process."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from topocomm.api import local
@@ -36,7 +35,7 @@ class HostSums:
     """Sums and copies for several arrays in host memory, by a communicator for each number of them."""
 
     def __init__(self, deterministic: bool) -> None:
-        self._config = replace(Config.read("auto", deterministic, None, "auto", wire=EXACT), tune_budget=0)
+        self._config = Config.read(algorithm="auto", deterministic=deterministic, engine="auto", wire=EXACT)
         self._communicators: dict[int, Communicator] = {}
 
     def among(self, count: int) -> Communicator:

@@ -45,12 +45,15 @@ class Chooser:
         self._costs = cache(partial(GpuCosts.of, planner.topology))
         self._efficiency = self._costs(Staging.PUSH, EXACT).efficiency
         self._simulations: dict[tuple[int, Staging, str], tuple[Plan, Simulation]] = {}
-        self._nccl = cache(lambda demand: NcclEstimate(planner, demand, p2p_level))
+        self._nccl = cache(lambda demand, level: NcclEstimate(planner, demand, level or p2p_level))
+
+    def nccl(self, demand: Demand, nbytes: int | None, p2p_level: str | None = None) -> Plan:
+        return self._nccl(demand, p2p_level).plan(nbytes)
 
     def plan(self, algorithm: str, demand: Demand, nbytes: int | None, wire: str = EXACT) -> Plan:
         """The fastest plan for this size, or without one the plan with the most bandwidth. `wire` is only allowed."""
         if algorithm == "nccl":
-            return self._nccl(demand).plan(nbytes)
+            return self.nccl(demand, nbytes)
         # What a wire format saves is time, so that needs a size.
         nbytes = LARGE_BYTES if nbytes is None and wire != EXACT else nbytes
         if nbytes is None:

@@ -82,7 +82,7 @@ class _Algorithm:
 
 
 class NcclEstimate:
-    """`level` is NCCL_P2P_LEVEL. A level below the default has no effect here: the topology shows that."""
+    """`level` is NCCL_P2P_LEVEL."""
 
     def __init__(self, planner: Planner, demand: Demand, level: str | None = None) -> None:
         self._demand, self._paths = replace(demand, unreduced=False), _as_nccl_uses(planner.topology, level)
@@ -133,9 +133,7 @@ def _as_nccl_uses(topology: Topology, level: str | None) -> Topology:
 
     A topology does not name its CPU, so any two GPUs are given that.
     """
-    if len(topology.gpus) == 2:
-        return topology
-    return within_p2p_level(topology, level if level in ("PHB", "SYS") else "PXB")
+    return within_p2p_level(topology, level or ("SYS" if len(topology.gpus) == 2 else "PXB"))
 
 
 def _networks(topology: Topology) -> list[Network]:

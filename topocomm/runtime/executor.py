@@ -107,8 +107,6 @@ Enqueue = Callable[[Sequence[Region], Sequence[int], Sequence[int]], None]
 class Executor(ABC):
     """Prepares calls for one way of running them. It knows no algorithm."""
 
-    # Whether all the ranks must call `start` at the same point.
-    starts_together = False
     # The least size class for which `Schedule.zero_copy` pays, or None if the executor has no use for it.
     zero_copy_bytes: int | None = None
 
@@ -121,12 +119,8 @@ class Executor(ABC):
         return True
 
     def start(self, key: CallKey) -> None:  # noqa: B027
-        """Does the slow work that is needed only once, such as compiling. It may raise `StartError`."""
+        """Does the slow work that is needed only once, such as compiling."""
 
     @abstractmethod
     def prepare(self, key: CallKey, schedule: Schedule | None) -> Prepared:
         """There is no schedule for NCCL and the network, which bring their own."""
-
-
-class StartError(Exception):
-    """An executor has not started, on any rank. Its text says why."""

@@ -12,7 +12,7 @@ from topocomm.bootstrap import launch_env
 from topocomm.bootstrap.base import Bootstrap
 from topocomm.bootstrap.network import Network
 from topocomm.bootstrap.unix import UnixBootstrap
-from topocomm.config import Config
+from topocomm.config import Agreement, Config, Reach
 from topocomm.errors import ArgumentError, TopocommError
 from topocomm.group.group import Group, Members
 from topocomm.group.trace import Trace
@@ -31,7 +31,6 @@ from topocomm.text import ranges
 from topocomm.topology.layout import MAX_GPUS
 from topocomm.topology.machine import Topology
 from topocomm.topology.sources import Source
-from topocomm.tuning.online import OnlineTuner
 from topocomm.tuning.selector import Paths, Selector
 
 # A rank that waits for the network must give up before those that wait for it do, as it knows the cause.
@@ -64,16 +63,19 @@ def join(
             undo.pop_all()
             with on_machine:
                 return machine.join(on_machine, [device_of(on_machine)], topology, config)
-        inner, problem, choices = replace(config, timeout=config.timeout + _GRACE_SECONDS), None, {}
+        # The cluster compares the calls and traces them.
+        inner = replace(config, timeout=config.timeout + _GRACE_SECONDS, agreement=Agreement.AT_ONCE, trace_folder=None)
+        inner = replace(
+            inner, sends_like_gloo=False, reach=Reach.MACHINE if config.reach is Reach.JOB else config.reach
+        )
+        problem, choices = None, {}
         try:
             with on_machine:
-                hosts = local = machine.join(
-                    on_machine, [device := device_of(on_machine)], topology, inner, is_inner=True
-                )
+                hosts = local = machine.join(on_machine, [device := device_of(on_machine)], topology, inner)
                 undo.callback(local.close, wait=False)
                 if device is not None:
                     on_host = replace(inner, algorithm="auto")
-                    hosts = machine.join(on_machine, [None], None, on_host, is_inner=True)
+                    hosts = machine.join(on_machine, [None], None, on_host)
                     undo.callback(hosts.close, wait=False)
             choices = {
                 "device": "cpu" if device is None else "cuda",
@@ -82,8 +84,10 @@ def join(
             }
         except TopocommError as error:
             problem = [type(error).__name__, f"On the machine of ranks {ranges(in_job)}: {error}"]
-        # One machine may have to test its GPUs, while another has that in its cache.
-        with network.extended(LONGEST_SECONDS * (choices.get("device") == "cuda" and config.probes)):
+        # One machine may have to test and measure its GPUs, while another has that in its cache.
+        with network.extended(
+            (LONGEST_SECONDS * config.probes + config.tune_budget) * (choices.get("device") == "cuda")
+        ):
             heard = network.all_gather([problem, choices, secrets.token_hex(8)])
         for kind, text in filter(None, (problem for problem, *_ in heard)):
             raise getattr(errors, kind, TopocommError)(text)
@@ -95,6 +99,12 @@ def join(
         world = ClusterWorld(network, machines, local, hosts, config, trace)
         undo.pop_all()
         return world
+
+
+def on_this_machine(world: World) -> MachineWorld:
+    found = world._local if isinstance(world, ClusterWorld) else world
+    assert isinstance(found, MachineWorld)
+    return found
 
 
 class ClusterWorld(World):
@@ -141,7 +151,7 @@ class ClusterWorld(World):
         if (network := self._network.split(ranks, key.rpartition("/splits/")[2])) is None or ranks is None:
             return None
         here = [self._beside.index(rank) for rank in ranks if rank in self._beside]
-        config, topology = replace(self.config, timeout=self._network.timeout), self._local.topology_of(here)
+        config, topology = self.config.for_split(self._network.timeout), self._local.topology_of(here)
         return join(network, key, lambda _: self._device, topology, config, lambda: self.state.check_alive(here))
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> list[Any]:
@@ -163,7 +173,7 @@ class ClusterWorld(World):
         members = Members(
             native, self.state, names, inner.members.buffers, self.config.deterministic, self.fail, executor.all_gather
         )
-        return Group(members, selector, OnlineTuner(selector))
+        return Group(members, selector)
 
     def _release(self, has_stopped: bool) -> None:
         self._network.close(has_failed=self.state.failure is not None)

@@ -16,7 +16,7 @@ from topocomm import devices
 from topocomm.bootstrap.base import Bootstrap
 from topocomm.bootstrap.shared_state import HEADER_BYTES, SharedState
 from topocomm.bootstrap.unix import UnixBootstrap
-from topocomm.config import Config, logger
+from topocomm.config import Agreement, Config, logger
 from topocomm.core.structs import array_of, c, point
 from topocomm.errors import DeviceError, TopocommError
 from topocomm.group import description, replays
@@ -37,12 +37,12 @@ from topocomm.runtime.host.heap import HostHeap
 from topocomm.runtime.host.tiles import TileExecutor
 from topocomm.schedule.placement import Placement
 from topocomm.schedule.staging import Staging
-from topocomm.setup import survey
+from topocomm.setup import measuring, survey
 from topocomm.setup.proxies import proxy_configs
 from topocomm.setup.survey import Setup
 from topocomm.topology.machine import Topology, without_peer_access
 from topocomm.topology.sources import Source
-from topocomm.tuning.online import OnlineTuner
+from topocomm.tuning import nccl_settings
 from topocomm.tuning.programs import Options, Programs
 from topocomm.tuning.selector import Paths, Selector
 
@@ -60,11 +60,13 @@ def join(
     topology: Topology | Source | None,
     config: Config,
     takes_lists: bool = False,
-    is_inner: bool = False,
 ) -> "MachineWorld":
-    """`ordinals` are those of this process's ranks, or None for the host. An inner world is part of a cluster's."""
-    found = survey.survey(bootstrap, ordinals, topology, config)
-    return (HostWorld if ordinals[0] is None else GpuWorld)(bootstrap, found, takes_lists, is_inner)
+    """`ordinals` are those of this process's ranks, or None for the host."""
+    return build(bootstrap, survey.survey(bootstrap, ordinals, topology, config), takes_lists)
+
+
+def build(bootstrap: Bootstrap, found: Setup, takes_lists: bool) -> "MachineWorld":
+    return (HostWorld if found.ordinals[0] is None else GpuWorld)(bootstrap, found, takes_lists)
 
 
 def native_config(state: SharedState, trace: Trace | None, size: int, local: Sequence[int], label: str) -> Any:
@@ -83,7 +85,7 @@ def trace_of(config: Config, rank: int, device: int | None, token: str, ranks: S
 def name_as_pair(native: Any, sender: int, receiver: int) -> None:
     """`sender` and `receiver` are ranks in the job."""
     # Two ranks must be able to send to each other first, so an asynchronous send cannot wait for its receiver.
-    native.queues_gpu_calls = not native.logs
+    native.queues_gpu_calls = native.agreement == c.AT_ONCE
     suffix = f" from rank {sender} to rank {receiver}"
     point(native, name=description.padded("recv" if native.first_local else "send"), name_suffix=suffix.encode())
 
@@ -98,33 +100,34 @@ class MachineWorld(World):
 
     staging: Staging
 
-    def __init__(self, bootstrap: Bootstrap, found: Setup, takes_lists: bool, is_inner: bool) -> None:
-        self._setup, self._placement = found, found.placement
+    def __init__(self, bootstrap: Bootstrap, found: Setup, takes_lists: bool) -> None:
+        self.setup, self._placement = found, found.placement
         self._size, self._has_peers = len(found.placement.gpus), bootstrap.size > 1
         self._names = bootstrap.names if self._has_peers else [bootstrap.names[0] + rank for rank in range(self._size)]
         self._local = {bootstrap.rank + position: each for position, each in enumerate(found.ordinals)}
         config, state = found.config, SharedState(bootstrap)
-        # Whether it behaves as a back end of PyTorch's does. An inner world leaves that to its cluster.
-        self._is_backend = bool(config.replaces) and self._has_peers and not is_inner
+        self._defers = config.agreement is Agreement.DEFERRED and self._has_peers
         state.set_timeout(config.timeout)
         super().__init__(config, state, None)
         try:
-            if config.trace_folder and not is_inner:
+            if config.trace_folder:
                 self.trace = trace_of(config, self._names[state.process], found.ordinals[0], found.token, self._names)
             self._offset = state.reserve(2 * self._size * self._half(is_pair=False) * self._has_peers)
             self._pairs_offset = state.reserve(4 * self._size**2 * self._half(is_pair=True) * self._has_peers)
             self._map(bootstrap)
+            self.setup = replace(found, placement=self._placement)
             # Only after this exchange is it certain that every process holds its lock, and so looks alive.
-            entry, results = survey.stored_results(bootstrap, replace(found, placement=self._placement))
+            self.entry, results = survey.stored_results(bootstrap, self.setup)
+            results = measuring.at_start(bootstrap, self.setup, self.entry, results)
             native = self._native(range(self._size), self._offset)
             native.takes_lists = takes_lists
-            executors: dict[str, Executor] = {}
             programs = Programs(self._placement, config.deterministic, self.staging, config.search, self._options())
-            selector = Selector(programs, executors, found.paths, config.algorithm, results, bootstrap.rank == 0)
-            # What is timed among fewer candidates must not stand for all of them in the next job.
-            tuner = OnlineTuner(selector, config.tune_budget, entry, stores=not found.peers or config.engine == "auto")
-            executors |= self._executors(native, None)
-            self.group = self.machine_group = Group(self._members(native, self._names), selector, tuner)
+            nccl, executors = found.paths.nccl_options.winner(results), self._executors(native, None)
+            selector = Selector(programs, executors, found.paths, config.algorithm, results, nccl)
+            self._start_nccl(bootstrap, selector)
+            self.group = self.machine_group = Group(self._members(native, self._names), selector)
+            if NCCL in executors and not selector.paths.no_nccl and not self.group.dispatcher.watch_nccl():
+                raise DeviceError("NCCL cannot be used, as no thread could be started to keep its deadline.")
         except BaseException:
             self._release(has_stopped=not self._has_peers)
             raise
@@ -137,10 +140,10 @@ class MachineWorld(World):
     def split(self, ranks: Sequence[int] | None, key: str) -> World | None:
         if ranks is None:
             return None
-        state, config = self.state, replace(self.config, timeout=self.state.native.timeout)
+        state, config = self.state, self.config.for_split(self.state.native.timeout)
         rank, names = ranks.index(state.process), [state.names[each] for each in ranks]
         with UnixBootstrap(key, rank, len(ranks), config.timeout, names, lambda: state.check_alive(ranks)) as bootstrap:
-            return join(bootstrap, self._setup.ordinals, self.topology_of(ranks), config)
+            return join(bootstrap, self.setup.ordinals, self.topology_of(ranks), config)
 
     def _new_pair(self, sender: int, receiver: int) -> Group:
         gpus = self._placement.gpus[sender], self._placement.gpus[receiver]
@@ -156,7 +159,7 @@ class MachineWorld(World):
             Paths(tuple(executors), "it makes no sends"),
             "direct",
         )
-        return Group(self._pair_members(native, sender, receiver), selector, OnlineTuner(selector))
+        return Group(self._pair_members(native, sender, receiver), selector)
 
     def _pair_members(self, native: Any, sender: int, receiver: int) -> Members:
         return self._members(native, (self._names[sender], self._names[receiver]))
@@ -168,7 +171,7 @@ class MachineWorld(World):
         )
         if self._has_peers:
             native.notices, native.half = self.state.address + offset, self._half(is_pair=offset != self._offset)
-            native.is_crowded = self._setup.is_crowded
+            native.is_crowded = self.setup.is_crowded
             point(native, processes=array_of(ctypes.c_int, ranks))
         return native
 
@@ -185,6 +188,9 @@ class MachineWorld(World):
     def _map(self, bootstrap: Bootstrap) -> None:
         self.state.map()
 
+    def _start_nccl(self, bootstrap: Bootstrap, selector: Selector) -> None:
+        pass
+
     def _options(self) -> Options:
         return Options(wire=self.config.wire)
 
@@ -196,25 +202,25 @@ class MachineWorld(World):
 class HostWorld(MachineWorld):
     _heap: HostHeap | None = None
 
-    def __init__(self, bootstrap: Bootstrap, found: Setup, takes_lists: bool, is_inner: bool) -> None:
+    def __init__(self, bootstrap: Bootstrap, found: Setup, takes_lists: bool) -> None:
         self.staging = Staging.HOST_PULL if bootstrap.size > 1 else Staging.SHARED
-        super().__init__(bootstrap, found, takes_lists, is_inner)
+        super().__init__(bootstrap, found, takes_lists)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> list[Any]:
         if not self._has_peers:
             return [np.empty(shape, dtype) for _ in self._local]
         if self._heap is None:
-            self._heap = HostHeap(self.state, self._setup.memory_bytes)
+            self._heap = HostHeap(self.state, self.setup.memory_bytes)
             self.group.dispatcher.add_block(self._heap.address, self._heap.nbytes)
         return [self._heap.empty(shape, dtype)]
 
     def _map(self, bootstrap: Bootstrap) -> None:
-        self._headers_offset = self.state.reserve(self._size**2 * HEADER_BYTES * self._is_backend)
+        self._headers_offset = self.state.reserve(self._size**2 * HEADER_BYTES * self.config.sends_like_gloo)
         super()._map(bootstrap)
 
     def _pair_members(self, native: Any, sender: int, receiver: int) -> Members:
         members = super()._pair_members(native, sender, receiver)
-        if not self._is_backend:
+        if not self.config.sends_like_gloo:
             return members
         # As with gloo, a message may be shorter than its buffer, only waiting for it has a deadline, and its failure
         # leaves the other ranks alone.
@@ -243,6 +249,7 @@ class HostWorld(MachineWorld):
 class GpuWorld(MachineWorld):
     staging = Staging.PUSH
     _memory: GpuMemory | None = None
+    _nccl: NcclExecutor | None = None
     _heaps: Sequence[Any] = ()
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> list[Any]:
@@ -257,7 +264,7 @@ class GpuWorld(MachineWorld):
         max_channels = self.config.max_blocks and self.config.max_blocks // max(Counter(own.values()).values())
         self._memory = memory = GpuMemory(self.state, own, self._size, self._placement.hosts, self.config.only_sends)
         # Those of all the ranks, and then two for each sender and receiver.
-        self._logs_offset = self.state.reserve((self._size + 2 * self._size**2) * _LOG_BYTES * self._is_backend)
+        self._logs_offset = self.state.reserve((self._size + 2 * self._size**2) * _LOG_BYTES * self._defers)
         self.state.map()
         with api.guarded("setting up"):
             heard = bootstrap.all_gather([memory.allocate().hex(), most_channels(list(own.values()))])
@@ -278,27 +285,28 @@ class GpuWorld(MachineWorld):
         assert self._memory is not None
         native = super()._native(ranks, offset)
         native.orders_replays = self.config.orders_replays
-        if self._is_backend:
+        if self._defers:
+            native.agreement = c.DEFERRED
             first = 0 if offset == self._offset else self._size + 2 * (ranks[0] * self._size + ranks[1])
             native.logs, native.is_watched = self.state.address + self._logs_offset + first * _LOG_BYTES, True
         return native
 
     def _new_pair(self, sender: int, receiver: int) -> Group:
         pair = super()._new_pair(sender, receiver)
-        if self._is_backend:
+        if self._defers:
             _unmatched_pairs.add(pair)
         return pair
 
     def _options(self) -> Options:
         protocol = None if self.config.protocol == "auto" else Staging(self.config.protocol)
-        return Options(protocol, max(1, self._channels), self._setup.p2p_level, self.config.wire)
+        return Options(protocol, max(1, self._channels), self.setup.p2p_level, self.config.wire)
 
     def _open(self, memory: GpuMemory, rank: int, handle: str) -> str | None:
         """Opens another process's memory, if the plans may use it. Returns why that cannot be done, if so."""
         own, device = next(iter(self._ordinals.items()))
         if not self._placement.is_direct(own, rank):
             return None
-        peer = devices.visible_ordinals().get(self._setup.peers[rank].bus_id, device)
+        peer = devices.visible_ordinals().get(self.setup.peers[rank].bus_id, device)
         if peer != device and not api.can_access(device, peer):
             return "CUDA offers no peer access"
         return memory.open(rank, bytes.fromhex(handle))
@@ -319,15 +327,28 @@ class GpuWorld(MachineWorld):
         proxies = proxy_configs(layout, leaders, local, placement)
         native.proxy_count, native.is_watched = len(proxies), self._has_peers
         point(native, proxies=array_of(c.ProxyConfig, proxies))
+        self._nccl = NcclExecutor(gpus, self._size, self.config.timeout, self.config.nccl_takes_all)
         return {
             **dict.fromkeys(
                 (FUSED, COPY),
                 GpuExecutor(gpus, layout, leaders, max(1, self._channels), self._names, may_load=_are_sends_over),
             ),
-            NCCL: NcclExecutor(
-                gpus, self._size, self.config.timeout, lambda: self.group, self.config.replaces == "nccl"
-            ),
+            NCCL: self._nccl,
         }
+
+    def _start_nccl(self, bootstrap: Bootstrap, selector: Selector) -> None:
+        """Now, as no call may wait for the other hosts, or start it during a capture."""
+        assert self._nccl is not None
+        no_nccl, options = selector.paths.no_nccl, selector.paths.nccl_options
+        if not no_nccl and nccl_settings.was_wrong(selector.results, selector.nccl):
+            no_nccl = "it gave wrong results when it was measured. Run `topocomm doctor`, and then `topocomm tune`"
+        if not no_nccl or (options.safe and selector.nccl.variant):
+            # Even if only the job's own NCCL calls will have them.
+            nccl_settings.apply(selector.nccl, self.setup.is_nccl_unstarted)
+        no_nccl = no_nccl or self._nccl.connect(bootstrap)
+        if no_nccl != selector.paths.no_nccl and bootstrap.rank == 0:
+            logger().warning("NCCL is not used: %s.", no_nccl)
+        selector.paths = replace(selector.paths, no_nccl=no_nccl)
 
     def _members(self, native: Any, names: Sequence[int]) -> Members:
         assert self._memory is not None
@@ -353,6 +374,8 @@ class GpuWorld(MachineWorld):
     def _free(self, seconds: float) -> bool:
         """False if a graph or a peer may still use the memory after so long."""
         assert self._memory is not None
+        if self._nccl and not self.state.has_graphs:
+            self._nccl.abort()
         if is_freed := self._memory.close(seconds):
             self._heaps = []
             self.state.close()

@@ -19,7 +19,7 @@ from topocomm.runtime.cuda import api
 from topocomm.runtime.executor import COPY, FUSED, NCCL
 from topocomm.setup import machine
 from topocomm.topology.machine import from_dict
-from topocomm.tuning import measure
+from topocomm.tuning import candidates, measure, nccl_settings
 from topocomm.tuning.measure import Case
 
 _HANG_SECONDS = STEP_SECONDS / 4
@@ -58,7 +58,12 @@ def _wait(ordinals: list[int]) -> None:
 
 def _steps(bootstrap: Bootstrap, request: dict[str, Any], ordinals: list[int], path: str) -> Iterator[Verdict]:
     for (algorithm, protocol), calls in _CALLS[path].items():
-        config = Config.read(algorithm, False, child.START_SECONDS, "auto" if path == NCCL else path)
+        config = Config.read(
+            algorithm=algorithm,
+            deterministic=False,
+            timeout=child.START_SECONDS,
+            engine="auto" if path == NCCL else path,
+        )
         config = replace(config, protocol=protocol, probes=False, tune_budget=0)
         topology, is_alone = from_dict(request["topology"]), bootstrap.size == 1
         world = machine.join(bootstrap, ordinals, topology, config, is_alone)
@@ -84,6 +89,7 @@ def _work(request: dict[str, Any], report: child.Report) -> None:
         with api.cupy().cuda.Device(ordinal) as device:
             device.synchronize()
     report(ready=True)
+    nccl_settings.apply(candidates.NCCL._replace(variant=request["nccl"]))
     with UnixBootstrap(request["key"], request["rank"], request["size"], child.START_SECONDS) as bootstrap:
         for path in request["paths"]:
             for own in _steps(bootstrap, request, ordinals, path):

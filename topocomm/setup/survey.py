@@ -4,25 +4,31 @@ import os
 import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
+from functools import partial
 from typing import Any
 
 from topocomm import devices
 from topocomm.bootstrap.base import Bootstrap
-from topocomm.config import Config, has_one_work_queue, launches_block, logger, p2p_level
+from topocomm.config import Agreement, Config, Reach, TreeSearch, has_one_work_queue, launches_block, logger, p2p_level
 from topocomm.devices import PeerInfo
 from topocomm.errors import ArgumentError, DeviceError, MismatchError
 from topocomm.health import check, known_links
+from topocomm.health.paths import Circumstances, MachineHealth, allowed_paths, obstacle_to_nccl, warning_about_nccl
+from topocomm.runtime.cuda import api
 from topocomm.runtime.cuda.gpus import most_channels
 from topocomm.runtime.executor import COPY, FUSED, HOST
 from topocomm.schedule.placement import Placement
 from topocomm.text import counted, listing, plural
 from topocomm.topology.machine import Topology, from_dict, layout_of, without_peer_access
 from topocomm.topology.sources import Source
-from topocomm.tuning import results
+from topocomm.tuning import nccl_settings, results
 from topocomm.tuning.cache import Entry
+from topocomm.tuning.nccl_settings import InForce, NcclOptions
 from topocomm.tuning.results import Results
-from topocomm.tuning.selector import Paths, obstacle_to_nccl
+from topocomm.tuning.selector import Paths
+
+_warned: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,26 @@ class Setup:
     p2p_level: str | None
     # Tells the group's traces from those of any other.
     token: str
+    # Whether NCCL will have the settings that this group gives it.
+    is_nccl_unstarted: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        """For a process that builds the same group."""
+        placement = [self.placement.topology.to_dict(), self.placement.gpus, self.placement.is_one_memory]
+        return vars(self) | {"config": asdict(self.config), "placement": placement, "paths": astuple(self.paths)}
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Setup":
+        given, (document, gpus, is_one_memory) = fields["config"], fields["placement"]
+        named = {"search": TreeSearch(**given["search"]), "agreement": Agreement(given["agreement"])}
+        engines, no_nccl, overrides, options = fields["paths"]
+        parsed = {
+            "config": Config(**given | named | {"reach": Reach(given["reach"])}),
+            "peers": [PeerInfo(*each) for each in fields["peers"]],
+            "placement": Placement(from_dict(document), tuple(gpus), is_one_memory=is_one_memory),
+            "paths": Paths(tuple(engines), no_nccl, tuple(overrides), NcclOptions(*options)),
+        }
+        return cls(**{**fields, **parsed})
 
 
 def survey(
@@ -56,6 +82,8 @@ def survey(
             "With CUDA_LAUNCH_BLOCKING=1, one process cannot drive several GPUs: the first launch would wait for a "
             "peer that has not been launched. Unset the variable, or use a process for each GPU."
         )
+    # First, as looking at the GPUs loads NCCL.
+    in_force = nccl_settings.in_force() if on_gpus else None
     own = {
         "choices": {
             "device": "cuda" if on_gpus else "cpu",
@@ -65,6 +93,7 @@ def survey(
             **{name: (on_gpus and getattr(config, name)) or None for name in ("engine", "protocol", "max_blocks")},
         },
         "settings": [config.probes, config.tune_budget, config.overrides(bool(on_gpus)), p2p_level()],
+        "nccl": in_force and [in_force, *Circumstances.of_this_environment()[:2]],
         "has_one_queue": has_one_work_queue(),
         "token": secrets.token_hex(8),
         "cpus": sorted(os.sched_getaffinity(0)),
@@ -77,28 +106,63 @@ def survey(
     config = replace(config, probes=probes, tune_budget=budget)
     peers = [PeerInfo(*peer) for each in heard for peer in each["peers"]]
     placement = _place(bootstrap, bootstrap.size * len(ordinals), peers, topology, config)
-    paths, software = Paths((HOST,), "the ranks are on the host", tuple(overrides)), {}
+    paths, software, is_unstarted = Paths((HOST,), "the ranks are on the host"), {}, False
     if on_gpus:
         if (sharing := max(Counter(on_gpus).values())) > (config.max_blocks or sharing):
             raise ArgumentError(
                 f"max_blocks is {config.max_blocks}, but {sharing} ranks share a GPU and need a block each."
             )
         software = check.software() if bootstrap.rank == 0 else {}
-        possible = [FUSED] * bool(most_channels(on_gpus)) + [COPY]
-        given = [f"The topology {name} is in force."] if (name := placement.topology.name) != "this machine" else []
-        if FUSED in possible and config.engine == "auto" and any(each["has_one_queue"] for each in heard):
-            # Its chain of kernels would keep the job's other streams waiting.
-            possible.remove(COPY)
-            given.append("CUDA_DEVICE_MAX_CONNECTIONS=1 is in force, so the copy engine is not used.")
-        paths = replace(Paths.on_gpus(config, obstacle_to_nccl(peers), possible), overrides=(*overrides, *given))
-        if config.probes and len(peers) > 1:
-            placement, paths = check.HealthCheck(bootstrap, placement, peers, software, bool(config.replaces)).run(
-                paths
-            )
+        given = _circumstances(heard, on_gpus, peers, placement.topology)
+        placement, paths = _test(bootstrap, config, placement, peers, software, given)
+        if (name := placement.topology.name) != "this machine":
+            overrides.append(f"The topology {name} is in force.")
+        is_unstarted = given.in_force.is_certain
+    paths = replace(paths, overrides=(*overrides, *paths.overrides))
     is_crowded = len({cpu for each in heard for cpu in each["cpus"]}) < bootstrap.size
-    return Setup(
-        config, ordinals, peers, placement, paths, software, is_crowded, heard[0]["memory"], level, heard[0]["token"]
+    memory, token = heard[0]["memory"], heard[0]["token"]
+    return Setup(config, ordinals, peers, placement, paths, software, is_crowded, memory, level, token, is_unstarted)
+
+
+def _circumstances(
+    heard: Sequence[Mapping[str, Any]], ordinals: Sequence[int], peers: Sequence[PeerInfo], machine: Topology
+) -> Circumstances:
+    """If any rank has a variable of the user's, or has fixed its settings, that counts for all."""
+    in_force, variables, levels = zip(*(each["nccl"] for each in heard), strict=True)
+    fixed, obstacle = {settings for settings, _ in in_force} - {None}, obstacle_to_nccl(peers)
+    if any(fixed) and len({settings for settings, _ in in_force}) > 1:
+        obstacle = "the ranks have started it with different settings"
+    return Circumstances(
+        {name: value for each in variables for name, value in each.items()},
+        next(filter(None, levels), None),
+        [FUSED] * bool(most_channels(ordinals)) + [COPY],
+        obstacle,
+        InForce(min(fixed, default=None), all(is_certain for _, is_certain in in_force)),
+        knows_distances=machine.name == "this machine" and all(gpu.bus_id for gpu in layout_of(machine).gpus),
+        has_other_gpus=len(heard) == 1 and len(set(ordinals)) < api.device_count(),
+        has_one_work_queue=any(each["has_one_queue"] for each in heard),
     )
+
+
+def _test(
+    bootstrap: Bootstrap,
+    config: Config,
+    placement: Placement,
+    peers: Sequence[PeerInfo],
+    software: Mapping[str, Any],
+    given: Circumstances,
+) -> tuple[Placement, Paths]:
+    """The placement without the links that have failed, and the paths that have not."""
+    machine, health = placement.topology, MachineHealth()
+    allowed = partial(allowed_paths, config, machine, given)
+    if config.probes and len(peers) > 1:
+        health = check.HealthCheck(bootstrap, placement, peers, software, config.inherits_verdicts).run(allowed)
+    warnings, paths = [*health.warnings(), *filter(None, [warning_about_nccl(machine, given, health)])], allowed(health)
+    for text in (each for each in warnings if bootstrap.rank == 0 and each not in _warned):
+        _warned.add(text)
+        logger().warning("%s", text)
+    paths = replace(paths, overrides=(*paths.overrides, *warnings))
+    return replace(placement, topology=health.usable_part(machine)), paths
 
 
 def check_alike(bootstrap: Bootstrap, choices: Sequence[Mapping[str, object]]) -> None:

@@ -133,6 +133,12 @@ def with_peer_access(machine: Topology, verdicts: Mapping[Pair, bool]) -> Topolo
 
 def within_p2p_level(machine: Topology, level: str | None) -> Topology:
     """Without peer access between GPUs that are further apart than one of `config.P2P_LEVELS`."""
+    allowed = config.P2P_LEVELS[: config.P2P_LEVELS.index(level or "SYS") + 1]
+    return without_peer_access(machine, (two for two, own in p2p_levels(machine).items() if own not in allowed))
+
+
+def p2p_levels(machine: Topology) -> dict[Pair, str]:
+    """For each pair, the least of `config.P2P_LEVELS` that gives it peer access."""
     graph = machine._graph
 
     def level_of(two: Pair) -> str:
@@ -141,8 +147,7 @@ def within_p2p_level(machine: Topology, level: str | None) -> Topology:
         # NCCL does not tell the host bridges of one NUMA node apart.
         return graph.distance(*two).name.replace("NODE", "PHB")
 
-    allowed = config.P2P_LEVELS[: config.P2P_LEVELS.index(level or "SYS") + 1]
-    return without_peer_access(machine, (two for two in machine._layout.peer_access if level_of(two) not in allowed))
+    return {two: level_of(two) for two in machine._layout.peer_access}
 
 
 def from_dict(saved: dict[str, Any]) -> Topology:

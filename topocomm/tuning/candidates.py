@@ -11,7 +11,10 @@ from topocomm.text import counted, format_size
 
 
 class Candidate(NamedTuple):
-    """One way to make a call. `chunk_bytes` is the length of a piece. If that or `blocks` is 0, the model decides."""
+    """One way to make a call. `chunk_bytes` is the length of a piece. If that or `blocks` is 0, the model decides.
+
+    NCCL's `variant` has the variables that topocomm sets for it, as in "NCCL_P2P_LEVEL=SYS NCCL_MIN_NCHANNELS=8".
+    """
 
     algorithm: str
     variant: str
@@ -26,6 +29,19 @@ class Candidate(NamedTuple):
     def family(self) -> str:
         """The name by which `algorithm=` asks for it, the three searches being one."""
         return "tree" if self.algorithm in TREE_SEARCHES else self.algorithm
+
+    @property
+    def is_nccl(self) -> bool:
+        return self.engine == executor.NCCL
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """NCCL's."""
+        return {name: value for name, _, value in (each.partition("=") for each in self.variant.split())}
+
+    def with_variable(self, name: str, value: object) -> "Candidate":
+        variables = self.variables | {name: str(value)}
+        return self._replace(variant=" ".join(map("=".join, variables.items())))
 
     def __str__(self) -> str:
         details = {

@@ -1,5 +1,6 @@
 """Times one collective of one size, as nccl-tests does, and counts its wrong values."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ from topocomm.runtime import arithmetic, memory
 from topocomm.runtime.arithmetic import DType
 from topocomm.runtime.executor import CallKey
 from topocomm.tuning.samples import narrow_sample, sample
-from topocomm.tuning.timer import Timer
+
+Run = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,9 @@ class Harness(NamedTuple):
 
     devices: Mapping[int, int | None]
     # Takes their arrays and their outputs, and gives what makes the call.
-    bind: Callable[[Case, list[Any], list[Any]], Callable[[], object]]
+    bind: Callable[[Case, list[Any], list[Any]], Run]
     # Waits for their calls, and for the other processes.
     settle: Callable[[], None]
-    # False while the communicator still means to time such calls itself, which must not fall among the timed ones.
-    is_tuned: Callable[[Case], bool] = lambda _: True
     # The format that sums may travel in, whose error is then no wrong value.
     wire: str = EXACT
 
@@ -134,10 +134,11 @@ def measure(case: Case, in_place: bool, harness: Harness, rounds: Rounds) -> Mea
     for _ in range(max(rounds.warm_up, not rounds.checked)):
         run()
     harness.settle()
-    while not harness.is_tuned(case):
+    started = time.perf_counter()
+    for _ in range(rounds.timed):
         run()
-        harness.settle()
-    seconds = Timer(run, rounds.timed, settle=harness.settle).host_seconds
+    harness.settle()
+    seconds = (time.perf_counter() - started) / rounds.timed
     if not rounds.checked:
         return Measurement(seconds, None)
     return Measurement(seconds, wrong + (0 if in_place else trial.count_wrong()))

@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -24,7 +23,7 @@ from topocomm.schedule.program import Program
 from topocomm.schedule.staging import LEAST_NARROW_BYTES, PROTOCOLS, Staging
 from topocomm.topology.layout import is_host
 from topocomm.topology.machine import graph_of, without_peer_access
-from topocomm.tuning.candidates import NCCL, Candidate, Offer, Subject
+from topocomm.tuning.candidates import Candidate, Offer, Subject
 
 # In host memory, a second round costs more than reading this much from the other ranks. Measured, with two.
 _ONE_SHOT_BYTES = 16 << 10
@@ -64,7 +63,6 @@ class Programs:
         self.placement, self._deterministic, self._staging = placement, deterministic, staging
         # Programs do not depend on the size or type of a message, so many calls share one.
         self._compiled: dict[object, Program] = {}
-        self._compile_seconds, self._compiled_edges = 0.0, 0
 
     def without_peer_access(self, one: int, other: int) -> "Programs":
         """For the same ranks, of which these two cannot access each other."""
@@ -87,13 +85,10 @@ class Programs:
         timed = (chooser.fastest(plans, subject.nbytes, self._stagings(engines), each) for each in wires)
         return _offer(min(timed, key=lambda plan: plan.seconds or 0), engines[0])
 
-    def nccl(self, subject: Subject) -> Offer:
-        return Offer(NCCL, self.modelled(NCCL, subject).seconds)
-
     def modelled(self, candidate: Candidate, subject: Subject) -> Plan:
         """A candidate on GPUs, as the model times it."""
-        if candidate == NCCL:
-            return self.chooser.plan("nccl", self._demand(subject), subject.nbytes)
+        if candidate.is_nccl:
+            return self.chooser.nccl(self._demand(subject), subject.nbytes, candidate.variables.get("NCCL_P2P_LEVEL"))
         return self._plan(candidate, subject)
 
     def offers(self, algorithm: str, subject: Subject, engines: Sequence[str]) -> list[Offer]:
@@ -176,14 +171,6 @@ class Programs:
         program = self._compile(plan, subject.root, self._staging_of(plan, candidate))
         return Schedule(program, pieces, zero_copy, candidate.blocks or plan.blocks or 1)
 
-    def seconds_to_compile(self, candidate: Candidate, subject: Subject) -> float:
-        """An estimate, from the time that each edge of a plan has taken so far. Tables take as long again."""
-        if candidate == NCCL or not self._compiled_edges:
-            return 0
-        plan = self.plan(candidate, subject)
-        is_compiled = (_sizeless(plan), subject.root, self._staging_of(plan, candidate)) in self._compiled
-        return 0 if is_compiled else 2 * _edges(plan) * self._compile_seconds / self._compiled_edges
-
     def _staging_of(self, plan: Plan, candidate: Candidate) -> Staging:
         return self._staging if candidate.engine == HOST else Staging(plan.protocol or "")
 
@@ -211,10 +198,7 @@ class Programs:
     def _compile(self, plan: Plan, root: int | None, staging: Staging) -> Program:
         self._log_trees(plan)
         if (key := (_sizeless(plan), root, staging)) not in self._compiled:
-            started = time.perf_counter()
             self._compiled[key] = compile_plan(key[0], replace(self.placement, root=root), staging, plan.wire != EXACT)
-            self._compile_seconds += time.perf_counter() - started
-            self._compiled_edges += _edges(plan)
         return self._compiled[key]
 
     def _plan(self, candidate: Candidate, subject: Subject) -> Plan:
@@ -260,10 +244,6 @@ class Programs:
 
 def _sizeless(plan: Plan) -> Plan:
     return replace(plan, nbytes=None, seconds=None, pieces=None, protocol=None, blocks=None)
-
-
-def _edges(plan: Plan) -> int:
-    return sum(1 + len(tree.reduce) + len(tree.broadcast) for tree in plan.trees)
 
 
 def _offer(plan: Plan, engine: str) -> Offer:

@@ -22,12 +22,13 @@ from topocomm.tuning import cache
 from topocomm.tuning.cache import Entry
 from topocomm.tuning.candidates import Candidate, Subject
 
-# Version 1 has no protocol, blocks or wire, and reads as pushing exact values on the model's blocks.
-VERSION = 2
+# Version 1 has no protocol, blocks or wire, and reads as pushing exact values on the model's blocks. Versions 1 and 2
+# have no times in graphs, and only NCCL's default settings.
+VERSION = 3
 BY_TUNE, BY_JOB = "tune", "job"
-# From this size on a call's time is its bandwidth, so the same choice holds beyond it.
-LARGE_BYTES = 32 << 20
-_MOST_ROWS = 10_000
+# From this size on a call's time is its bandwidth, so the best of topocomm's candidates stays the same.
+_LARGE_BYTES = 32 << 20
+_MOST_ROWS, _MOST_FRUITLESS = 10_000, 32
 _LIMITS = ("protocol", "max_blocks", "wire")
 
 
@@ -38,23 +39,36 @@ class Timing(NamedTuple):
     seconds: float
     rounds: int
     wrong: int | None = None
+    graph_seconds: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        figures = {"time_us": round(self.seconds * 1e6, 3), "rounds": self.rounds, "wrong": self.wrong}
-        return self.candidate.to_dict() | figures
+        times = {"time_us": _microseconds(self.seconds), "graph_time_us": _microseconds(self.graph_seconds)}
+        return self.candidate.to_dict() | times | {"rounds": self.rounds, "wrong": self.wrong}
 
 
 class Row(NamedTuple):
-    """The times of one collective and size. The choice is the first of the `timings`, and the others follow by time."""
+    """The times of one collective and size. The choice is the first of the `timings`, and the others follow by time.
+
+    `host_seconds` is how long the measuring process waited for a call, which tells what larger sizes would cost.
+    """
 
     collective: Collective
     nbytes: int
     source: str
     timings: tuple[Timing, ...]
+    host_seconds: float | None = None
+
+    @property
+    def own(self) -> list[Timing]:
+        """Those that are not NCCL's."""
+        return [each for each in self.timings if not each.candidate.is_nccl]
+
+    def timing_of(self, candidate: Candidate) -> Timing | None:
+        return next((each for each in self.timings if each.candidate == candidate), None)
 
     def to_dict(self) -> dict[str, Any]:
-        candidates = [each.to_dict() for each in self.timings]
-        return {"collective": str(self.collective), "bytes": self.nbytes, "by": self.source, "candidates": candidates}
+        head = {"collective": str(self.collective), "bytes": self.nbytes, "by": self.source}
+        return head | {"host_us": _microseconds(self.host_seconds), "candidates": [t.to_dict() for t in self.timings]}
 
 
 def size_class(nbytes: int) -> int:
@@ -63,28 +77,42 @@ def size_class(nbytes: int) -> int:
 
 
 class Results:
-    """The rows of one set-up. `partial` lists the collectives whose last `topocomm tune` did not finish."""
+    """The rows of one set-up. `partial` lists the collectives whose last `topocomm tune` did not finish.
 
-    def __init__(self, rows: Iterable[Row] = (), partial: Iterable[str] = ()) -> None:
+    `fruitless` has an entry for each time that a job has measured nothing: NCCL's settings, and the seconds it had.
+    """
+
+    def __init__(
+        self, rows: Iterable[Row] = (), partial: Iterable[str] = (), fruitless: Iterable[tuple[str, float]] = ()
+    ) -> None:
         self.rows = {(row.collective, row.nbytes): row for row in rows}
-        self.partial = set(partial)
+        self.partial, self.fruitless = set(partial), list(fruitless)[-_MOST_FRUITLESS:]
 
     def with_row(self, row: Row) -> "Results":
-        """A job's brief timing never replaces a full one."""
-        there = self.rows.get((row.collective, row.nbytes))
-        is_kept = row.source == BY_TUNE or there is None or there.source == BY_JOB
-        return Results([*self.rows.values(), *[row] * is_kept], self.partial)
+        """Adds its times to those of the same size. A job's brief timing never replaces a full one."""
+        if there := self.rows.get((row.collective, row.nbytes)):
+            is_weaker = (row.source, there.source) == (BY_JOB, BY_TUNE)
+            main, other = (there, row) if there.own and (is_weaker or not row.own) else (row, there)
+            newer_last = (*row.timings, *there.timings) if is_weaker else (*there.timings, *row.timings)
+            nccl = {each.candidate: each for each in newer_last if each.candidate.is_nccl}
+            row = main._replace(
+                timings=(*main.own, *nccl.values()), host_seconds=main.host_seconds or other.host_seconds
+            )
+        return Results([*self.rows.values(), row], self.partial, self.fruitless)
 
     def find(self, subject: Subject) -> Row | None:
-        """The row of this size. Failing that, a full one of half or twice the size, or a large one for a larger."""
+        """For a choice among topocomm's own candidates: the row of this size.
+
+        Failing that, a full one of half or twice the size, or a large one for a larger.
+        """
         size = size_class(subject.nbytes)
-        rows = [row for row in self.rows.values() if row.collective is subject.collective]
+        rows = [row for row in self.rows.values() if row.collective is subject.collective and row.own]
         near = [
             row
             for row in rows
             if row.nbytes == size
             or (row.source == BY_TUNE and size // 2 <= row.nbytes <= size * 2)
-            or LARGE_BYTES <= row.nbytes <= size
+            or _LARGE_BYTES <= row.nbytes <= size
         ]
         return min(
             near,
@@ -93,12 +121,18 @@ class Results:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        return {"partial": sorted(self.partial), "rows": [self.rows[key].to_dict() for key in sorted(self.rows)]}
+        return {
+            "partial": sorted(self.partial),
+            "fruitless": [{"nccl": settings, "seconds": seconds} for settings, seconds in self.fruitless],
+            "rows": [self.rows[key].to_dict() for key in sorted(self.rows)],
+        }
 
     @classmethod
     def parse(cls, root: Field) -> "Results":
         partial = (each.text() for each in root["partial"].elements(len(Collective)))
-        return cls(map(_row, root["rows"].elements(_MOST_ROWS)), partial)
+        tries = root["fruitless"].optional(lambda each: each.elements(_MOST_FRUITLESS)) or ()
+        fruitless = ((each["nccl"].text(), each["seconds"].number(0, 1e15)) for each in tries)
+        return cls(map(_row, root["rows"].elements(_MOST_ROWS)), partial, fruitless)
 
     @classmethod
     def from_dict(cls, document: Mapping[str, Any]) -> "Results":
@@ -111,7 +145,16 @@ def _row(field: Field) -> Row:
         field["bytes"].integer(1, 2**62),
         field["by"].choice([BY_TUNE, BY_JOB]),
         tuple(map(_timing, field["candidates"].elements(_MOST_ROWS, 1))),
+        field["host_us"].optional(_seconds),
     )
+
+
+def _seconds(microseconds: Field) -> float:
+    return microseconds.number(0.001, 1e15) / 1e6
+
+
+def _microseconds(seconds: float | None) -> float | None:
+    return seconds and max(0.001, round(seconds * 1e6, 3))
 
 
 def _timing(field: Field) -> Timing:
@@ -130,9 +173,10 @@ def _timing(field: Field) -> Timing:
             blocks or 0,
             wire,
         ),
-        field["time_us"].number(0.001, 1e15) / 1e6,
+        _seconds(field["time_us"]),
         field["rounds"].integer(1, 10**9),
         field["wrong"].optional(lambda each: each.integer(0, 2**62)),
+        field["graph_time_us"].optional(_seconds),
     )
 
 
@@ -172,12 +216,11 @@ def stored_for(machine: Topology, settings: Config) -> Results:
     gpus = sorted(f"{gpu.name} {gpu.bus_id}" for gpu in layout_of(machine).gpus)
     software = {"driver": nvml.driver_version(), "nccl_variables": config.nccl_variables()}
     limits, deterministic = dict.fromkeys(_LIMITS) | limits_of(settings, True), settings.deterministic
-    own, found = entry(Placement(machine, machine.gpus), 0, deterministic, gpus, software | limits).key, Results()
+    own, rows = entry(Placement(machine, machine.gpus), 0, deterministic, gpus, software | limits).key, list[Row]()
     for key in reversed(list(cache.stored_keys("tuning"))):
         if all(key.get(name) == value for name, value in own.items() if name != "processes"):
-            for row in (Entry("tuning", VERSION, key, Results.parse).read() or Results()).rows.values():
-                found = found.with_row(row)
-    return found
+            rows += (Entry("tuning", VERSION, key, Results.parse).read() or Results()).rows.values()
+    return Results(sorted(rows, key=lambda row: row.source == BY_TUNE))
 
 
 def _processor() -> str:

@@ -4,23 +4,23 @@ Every process of a communicator has a selector, gives it the same inputs, and so
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
-from topocomm.config import EXACT, Config, logger
-from topocomm.devices import PeerInfo
-from topocomm.errors import ArgumentError, DeviceError
+from topocomm.config import EXACT, logger
+from topocomm.errors import DeviceError
 from topocomm.planning.planner import SHAPES
 from topocomm.runtime import executor
 from topocomm.runtime.arithmetic import named_type
 from topocomm.runtime.cuda.resources import PeerAccessRefusedError
-from topocomm.runtime.executor import FUSED, HOST, NETWORK, CallKey, Executor, Prepared, StartError
+from topocomm.runtime.executor import HOST, NETWORK, CallKey, Executor, Prepared
 from topocomm.schedule.staging import Staging
 from topocomm.text import format_size
+from topocomm.tuning import choices
 from topocomm.tuning.candidates import NCCL, Candidate, Offer, Subject
 from topocomm.tuning.measure import Case
+from topocomm.tuning.nccl_settings import NcclOptions
 from topocomm.tuning.programs import Programs
 from topocomm.tuning.results import BY_TUNE, Results, Row, size_class
 
@@ -36,37 +36,7 @@ class Paths:
     no_nccl: str | None
     # What was switched off or forced, in words.
     overrides: tuple[str, ...] = ()
-    # False if a path is missing that the next job may have.
-    is_complete: bool = True
-
-    @classmethod
-    def on_gpus(cls, config: Config, obstacle: str | None, possible: Sequence[str]) -> "Paths":
-        """Before any is tested. These ranks can run the `possible` engines, and NCCL unless there is an `obstacle`."""
-        if config.engine not in ("auto", *possible):
-            raise ArgumentError(
-                "A GPU has fewer multiprocessors than ranks, so it cannot hold them. Use engine='copy'."
-            )
-        asked = [each for each in (config.algorithm, config.engine, config.protocol) if each != "auto"]
-        if config.deterministic:
-            no_nccl: str | None = "it does not add the ranks from left to right"
-        elif not config.peer_access:
-            no_nccl = "it would use peer access"
-        elif config.max_blocks:
-            no_nccl = "it would not keep to max_blocks"
-        elif config.algorithm == "nccl" or not asked:
-            no_nccl = obstacle
-        else:
-            no_nccl = f"{asked[0]} was asked for"
-        engine = FUSED if config.protocol != "auto" and FUSED in possible else config.engine
-        return cls(tuple(each for each in possible if engine in ("auto", each)), no_nccl)
-
-
-def obstacle_to_nccl(peers: Sequence[PeerInfo]) -> str | None:
-    if len({each.bus_id for each in peers}) < max(2, len(peers)):
-        return "it needs two or more ranks, each on its own GPU"
-    if len(versions := {each.nccl for each in peers}) > 1:
-        return "the ranks have different versions of it"
-    return "it is not installed" if None in versions else None
+    nccl_options: NcclOptions = field(default_factory=NcclOptions)
 
 
 def key_of_sum(subject: Subject) -> CallKey:
@@ -75,13 +45,18 @@ def key_of_sum(subject: Subject) -> CallKey:
 
 
 class Choice(NamedTuple):
+    """`rows` are the measurements that it rests on."""
+
     candidate: Candidate
     reason: str
-    row: Row | None = None
+    rows: Sequence[Row] = ()
 
 
 class Selector:
-    """`executors` are by the name of their engine. `is_reporter` is true in the one process that warns for all."""
+    """`executors` are by the name of their engine. `nccl` is NCCL with the settings in force.
+
+    Only a forecast `trusts_model`: it asks what a job would find, where nothing has been measured yet.
+    """
 
     def __init__(
         self,
@@ -90,18 +65,14 @@ class Selector:
         paths: Paths,
         algorithm: str,
         results: Results | None = None,
-        is_reporter: bool = True,
+        nccl: Candidate = NCCL,
+        trusts_model: bool = False,
     ) -> None:
         self.programs, self.executors, self.paths, self.algorithm = programs, executors, paths, algorithm
-        self.results, self._is_reporter = results or Results(), is_reporter
-        # Runs whenever a choice may have changed.
+        self.results, self.nccl, self._trusts_model = results or Results(), nccl, trusts_model
+        # Runs when CUDA has refused peer access, after which all plans are made anew.
         self.on_change: Callable[[], None] = lambda: None
         self._said: set[str] = set()
-        self._modelled = lru_cache(1024)(self._ask_model)
-
-    def learn(self, row: Row) -> None:
-        self.results = self.results.with_row(row)
-        self.on_change()
 
     def no_nccl_for(self, key: CallKey) -> str | None:
         return self.paths.no_nccl or self.executors[executor.NCCL].unsupported(key)
@@ -109,18 +80,18 @@ class Selector:
     def choose(self, key: CallKey) -> Choice:
         return self._choose(key, self.no_nccl_for(key))
 
-    def choose_for_sum(self, subject: Subject) -> Choice:
+    def choose_for_sum(self, subject: Subject, is_captured: bool = False) -> Choice:
         """For a float32 sum, which NCCL can always make. It needs no executor."""
-        return self._choose(key_of_sum(subject), self.paths.no_nccl)
+        return self._choose(key_of_sum(subject)._replace(is_captured=is_captured), self.paths.no_nccl)
 
     def _choose(self, key: CallKey, no_nccl: str | None) -> Choice:
         subject = Subject(key.collective, size_class(key.size_class), key.root)
         if self.algorithm == "nccl" and not no_nccl:
-            return Choice(NCCL, "it was asked for")
+            return Choice(self.nccl, "it was asked for")
         if not self.paths.engines:
             if no_nccl:
                 raise DeviceError(f"No path can make this call: {no_nccl}. {' '.join(self.paths.overrides)}")
-            return Choice(NCCL, "it alone has passed its test")
+            return Choice(self.nccl, "it alone has passed its test")
         engine, wire = self.paths.engines[0], self.programs.options.wire
         wire = wire if key.allows(wire) else EXACT
         if engine == NETWORK:
@@ -128,34 +99,49 @@ class Selector:
         if self.algorithm not in ("auto", "nccl"):
             own = self.programs.best(self.algorithm, subject, self.paths.engines, wire)
             return Choice(own.candidate, "it was asked for")
-        row = self.results.find(subject)
-        choice = (row and self._measured(key, subject, row, no_nccl)) or self._modelled(subject, no_nccl, wire)
-        if row and any(each.wrong and each.candidate == choice.candidate for each in row.timings):
-            raise DeviceError(
-                f"{choice.candidate} gave wrong results in `topocomm tune`, and no path that was right can make "
-                "this call. Run `topocomm doctor`, and then tune again."
-            )
         if self.algorithm == "nccl":
             self._say_once(f"The algorithm nccl was asked for, but {no_nccl}, so other paths serve.", engine != HOST)
-        return choice
+        return self._best_own(key, subject, wire) if no_nccl else self._against_nccl(key, subject, wire)
 
-    def start(self, key: CallKey, candidate: Candidate) -> bool:
-        """Starts the candidate's executor. If that fails, on all the ranks, other paths serve from now on."""
-        if candidate == NCCL and self.paths.no_nccl:
-            return False
-        try:
-            for wire in dict.fromkeys((candidate.wire, EXACT)):
-                self.executors[candidate.engine].start(key.with_wire(wire))
-        except StartError as error:
-            self._say_once(f"NCCL is not used: {error}.", self._is_reporter)
-            self.paths = replace(self.paths, no_nccl=str(error), is_complete=False)
-            self.on_change()
-            return False
-        return True
+    def _against_nccl(self, key: CallKey, subject: Subject, wire: str) -> Choice:
+        if rows := choices.rows_around(self.results, subject, self.nccl):
+            where = " and ".join(format_size(row.nbytes) for row in rows)
+            if own := choices.faster_than(self.nccl, rows, key.is_captured, partial(self._may_take, key, subject)):
+                gain = min(choices.gain(row, own, self.nccl, key.is_captured) for row in rows)
+                return Choice(own, f"it was measured at {gain:.2f} times NCCL's speed at {where}", rows)
+            return Choice(self.nccl, f"nothing was measured to be faster at {where}", rows)
+        if not self._trusts_model:
+            return Choice(self.nccl, "nothing has been measured at this size, or on both sides of it")
+        best, seconds = self.programs.best("auto", subject, self.paths.engines, wire)
+        if (gain := (self.programs.modelled(self.nccl, subject).seconds or 0) / (seconds or 1)) >= CLEAR_GAIN:
+            return Choice(best, f"the model finds it {gain:.2f} times as fast as NCCL")
+        return Choice(self.nccl, f"the model finds nothing {CLEAR_GAIN} times as fast")
+
+    def best_own(self, subject: Subject) -> Choice:
+        """For a float32 sum, if NCCL could not serve."""
+        return self._best_own(key_of_sum(subject), subject, self.programs.wire_for(subject))
+
+    def _best_own(self, key: CallKey, subject: Subject, wire: str) -> Choice:
+        row = self.results.find(subject)
+        for timing in choices.ranked(row, key.is_captured) if row else ():
+            if row and self._may_take(key, subject, timing.candidate):
+                by = "`topocomm tune`" if row.source == BY_TUNE else "a job"
+                return Choice(timing.candidate, f"{by} measured it at {format_size(row.nbytes)}", [row])
+        best, seconds = self.programs.best("auto", subject, self.paths.engines, wire)
+        if row and any(each.wrong and each.candidate == best for each in row.timings):
+            raise DeviceError(
+                f"{best} gave wrong results when it was measured, and no path that was right can make this call. "
+                "Run `topocomm doctor`, and then `topocomm tune`."
+            )
+        return Choice(best, "the model finds it the fastest" if seconds else "it is the usual one for this size")
+
+    def _may_take(self, key: CallKey, subject: Subject, candidate: Candidate) -> bool:
+        return key.allows(candidate.wire) and self.can_serve(candidate, subject)
 
     def prepare(self, key: CallKey, candidate: Candidate) -> tuple[Prepared, str]:
-        """For a candidate that has started. Also returns a name of its program, by which ranks can compare theirs."""
+        """Also returns a name of its program, by which ranks can compare theirs."""
         chosen, key = self.executors[candidate.engine], key.with_wire(candidate.wire)
+        chosen.start(key)
         if candidate.engine in (executor.NCCL, NETWORK):
             return chosen.prepare(key, None), f"of {candidate}"
         subject = Subject(key.collective, size_class(key.size_class), key.root)
@@ -172,61 +158,34 @@ class Selector:
             except PeerAccessRefusedError as error:
                 logger().warning("%s, so their data goes through host memory.", error)
                 self.programs = self.programs.without_peer_access(*error.ranks)
-                self._modelled.cache_clear()
                 self.on_change()
             if not self.programs.has(candidate, subject):
                 candidate = self.programs.best(
                     candidate.algorithm, subject, [candidate.engine], candidate.wire
                 ).candidate
 
-    def why_nccl(self, key: CallKey) -> str:
-        """For a call that goes to NCCL, or will if the tuner finds that faster."""
-        with suppress(DeviceError):
-            if (choice := self.choose(key)).candidate == NCCL and not choice.row:
-                return choice.reason
-        return "it was measured to be faster"
-
     def times_beside_nccl(self, key: CallKey, candidate: Candidate) -> tuple[float, float] | None:
-        """The measured seconds of one of topocomm's candidates and of NCCL, at this very size."""
-        row = self.results.rows.get((key.collective, size_class(key.size_class)))
-        seconds = {each.candidate: each.seconds for each in row.timings} if row and candidate != NCCL else {}
-        return (seconds[candidate], seconds[NCCL]) if {candidate, NCCL} <= seconds.keys() else None
+        """The measured seconds of a candidate and of NCCL untuned, at this very size."""
+        row, untuned = (
+            self.results.rows.get((key.collective, size_class(key.size_class))),
+            self.paths.nccl_options.untuned,
+        )
+        own, theirs = (row and row.timing_of(each) for each in (candidate, untuned))
+        return (own.seconds, theirs.seconds) if own and theirs and candidate != untuned else None
 
-    def by_model(self, subject: Subject) -> Candidate:
-        """For a float32 sum."""
-        wire = self.programs.wire_for(subject)
-        return self._modelled(subject, self.paths.no_nccl, wire).candidate if self.paths.engines else NCCL
+    def best_by_model(self, subject: Subject) -> Candidate:
+        """Of topocomm's own, for a float32 sum."""
+        return self.programs.best("auto", subject, self.paths.engines, self.programs.wire_for(subject)).candidate
 
     def can_serve(self, candidate: Candidate, subject: Subject) -> bool:
-        if candidate == NCCL:
-            return not self.paths.no_nccl
+        if candidate.is_nccl:
+            return candidate == self.nccl and not self.paths.no_nccl
         is_known = candidate.engine in self.paths.engines and candidate.algorithm in SHAPES
         return is_known and self.programs.has(candidate, subject)
 
-    def offers(self, subject: Subject, brief: bool = False) -> list[Offer]:
-        """Every shape of plan, and NCCL."""
-        offers = [] if self.paths.no_nccl else [self.programs.nccl(subject)]
-        # In one memory the other shapes only add steps, and searching for them would hold a job up.
-        algorithm = "direct" if brief and self.programs.placement.is_one_memory else "auto"
-        offers += self.programs.offers(algorithm, subject, self.paths.engines) if self.paths.engines else ()
-        return sorted(offers, key=lambda offer: offer.seconds or 0)
-
-    def _measured(self, key: CallKey, subject: Subject, row: Row, no_nccl: str | None) -> Choice | None:
-        by = "`topocomm tune`" if row.source == BY_TUNE else "a job"
-        right = (each.candidate for each in row.timings if not each.wrong and not (no_nccl and each.candidate == NCCL))
-        usable = (each for each in right if key.allows(each.wire) and self.can_serve(each, subject))
-        return next((Choice(each, f"{by} measured it at {format_size(row.nbytes)}", row) for each in usable), None)
-
-    def _ask_model(self, subject: Subject, no_nccl: str | None, wire: str) -> Choice:
-        own = self.programs.best("auto", subject, self.paths.engines, wire)
-        if own.seconds is None:
-            return Choice(own.candidate, "it is the usual one for this size")
-        if no_nccl:
-            return Choice(own.candidate, "the model finds it the fastest")
-        gain = (self.programs.nccl(subject).seconds or 0) / own.seconds
-        if gain >= CLEAR_GAIN:
-            return Choice(own.candidate, f"the model finds it {gain:.2f} times as fast as NCCL")
-        return Choice(NCCL, f"the model finds nothing {CLEAR_GAIN} times as fast")
+    def own_offers(self, subject: Subject) -> list[Offer]:
+        """Every shape of plan, the fastest by the model first."""
+        return self.programs.offers("auto", subject, self.paths.engines) if self.paths.engines else []
 
     def _say_once(self, text: str, is_warning: bool) -> None:
         if text not in self._said:

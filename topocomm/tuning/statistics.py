@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import median
 
 from topocomm.tuning.candidates import Candidate
-from topocomm.tuning.results import Timing
 
 # A candidate's seconds, by the number of the round.
 Times = Mapping[int, float]
@@ -62,10 +61,3 @@ def still_in(rounds: Rounds, running: Sequence[Candidate]) -> list[Candidate]:
         return any(len(ratios) >= count and min(ratios[-count - 1 :]) > factor for count, factor in _HOPELESS)
 
     return [each for each in running if not any(is_hopeless(each, rival) for rival in running)] or list(running)
-
-
-def timings(rounds: Rounds, chosen: Candidate, wrong: Mapping[Candidate, int]) -> tuple[Timing, ...]:
-    found = (
-        Timing(each, seconds, len(rounds[each]), wrong.get(each)) for each, seconds in usual_seconds(rounds).items()
-    )
-    return tuple(sorted(found, key=lambda each: (each.candidate != chosen, each.seconds)))

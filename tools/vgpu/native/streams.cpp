@@ -5,6 +5,7 @@
 #include "capture.h"
 #include "devices.h"
 #include "handles.h"
+#include "utilization.h"
 #include "work_queues.h"
 
 namespace vgpu::streams {
@@ -109,6 +110,7 @@ OperationPtr enqueue(Stream &stream, Work work) {
 
 void append(Stream &stream, const OperationPtr &operation, bool is_dependent) {
   follow_stream(stream, operation, is_dependent);
+  utilization::note_work(stream.gpu);
   work_queues::add_work(stream, operation);
   stream.early = operation->trigger;
   submit_as_last(stream, operation);

@@ -48,7 +48,7 @@ T &root(Root name) {
 }
 
 // Objects outside the heap. They start as zeros, and must be valid after every single store.
-enum class Fixture { kTimelines, kHostClock, kFlagChanges, kActivity, kCount };
+enum class Fixture { kTimelines, kHostClock, kFlagChanges, kActivity, kUtilization, kCount };
 constexpr size_t kFixtureBytes = 1 << 20;
 void *fixture_pointer(Fixture name);
 

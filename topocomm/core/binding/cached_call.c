@@ -331,7 +331,7 @@ static inline __attribute__((always_inline)) PyObject *call_in_turn(PyDispatcher
     r.local = local, r.takes_lists = takes_lists, r.objects = objects, r.arrays = dense, r.rows = rows;
     Call *call = &r.call;
     call->prepared = forced, call->arrays = arrays, call->streams = streams, call->rows = rows, call->segment_count = segment_count;
-    call->is_async = is_async, call->is_forced = forced, call->is_captured = call->may_tune = false, call->ready = NULL;
+    call->is_async = is_async, call->is_forced = forced, call->is_captured = false, call->ready = NULL;
     const Attempt outcome = attempt(&r, &result);
     for (int i = 0; i < 2 * local; i++) Py_XDECREF(objects[i]);
     if (outcome != DECLINED) return result;
@@ -348,7 +348,7 @@ __attribute__((flatten)) PyObject *cached_call(PyObject *object, PyObject *const
     const int collective = PyLong_AsLong(arguments[COLLECTIVE]);
     /* Constants let the compiler drop the loops and most branches, for the calls that take well under a microsecond. */
 #define OF_ONE_RANK(code) !config->takes_lists && collective == (code) ? call_in_turn(self, arguments, forced, code, 1, false)
-    PyObject *result = OF_ONE_RANK(3 * EVERY + EVERY) : OF_ONE_RANK(3 * EVERY + EACH) : OF_ONE_RANK(3 * EACH + EVERY) : OF_ONE_RANK(3 * ROOT + EVERY)
+    PyObject *result = OF_ONE_RANK(ALL_REDUCE) : OF_ONE_RANK(REDUCE_SCATTER) : OF_ONE_RANK(ALL_GATHER) : OF_ONE_RANK(BROADCAST)
                      : call_in_turn(self, arguments, forced, collective, config->local_count, config->takes_lists);
     end_turn(self);
     return result;

@@ -55,20 +55,20 @@ static PyObject *launch(PyObject *self, PyObject *arguments) {
     Call call = {0};
     PyObject *regions, *handles, *kept, *result = NULL;
     Py_ssize_t row_bytes;
-    int has_counts, is_async, is_captured, may_tune;
-    if (!PyArg_ParseTuple(arguments, "O&O&y#OOOpppp", read_prepared, &call.prepared, read_shape, &call, &call.rows, &row_bytes,
-                          &regions, &handles, &kept, &has_counts, &is_async, &is_captured, &may_tune) ||
+    int has_counts, is_async, is_captured;
+    if (!PyArg_ParseTuple(arguments, "O&O&y#OOOppp", read_prepared, &call.prepared, read_shape, &call, &call.rows, &row_bytes,
+                          &regions, &handles, &kept, &has_counts, &is_async, &is_captured) ||
         !take_turn(SELF))
         return NULL;
     const int local = SELF->core->config->local_count;
     Array arrays[2 * local];
     void *streams[local];
     call.arrays = arrays, call.streams = streams, call.segment_count = row_bytes / sizeof(int64_t);
-    call.has_counts = has_counts, call.is_async = is_async, call.is_captured = is_captured, call.may_tune = may_tune;
+    call.has_counts = has_counts, call.is_async = is_async, call.is_captured = is_captured;
     if (read_regions(regions, 2 * local, arrays) && read_handles(handles, local, streams)) {
         find_in_heap(SELF->core, &call);
         if (run_dispatch(SELF, &call, is_async || SELF->core->gpus ? kept : NULL))
-            result = Py_BuildValue("KN", (unsigned long long)call.ticket, PyBool_FromLong(call.may_tune));
+            result = PyLong_FromUnsignedLongLong(call.ticket);
     }
     end_turn(SELF);
     return result;

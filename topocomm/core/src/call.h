@@ -17,9 +17,8 @@ typedef struct {
     int64_t shape[SHOWN_AXES];
     uint64_t shape_hash;  /* Of all but axis 0. */
     bool has_counts, is_async, is_captured;
-    bool is_forced;       /* The tuner's, which traces leave out. */
+    bool is_forced;       /* It is being measured, and traces leave it out. */
     bool is_deferred;     /* It is launched without waiting for the other hosts: see call_log.h. */
-    bool may_tune;        /* Afterwards: whether every rank said so. */
     bool needs_launch_order;     /* Once the ranks have agreed: whether any of them has a thread that launches sends. */
     int64_t places[2];    /* Where peers find the first local rank's arrays, if all its arrays are in the heap; or -1. */
     uint64_t ticket;      /* Counts this process's calls. */

@@ -7,8 +7,6 @@
 #include "timing.h"
 
 enum { YIELD_NANOSECONDS = 1000000, SLEEP_NANOSECONDS = 100000 };
-/* The longest that tuning holds up a rank that is ahead of the others. Its GPU works meanwhile. */
-enum { MEETING_NANOSECONDS = 1000000 };
 
 /* Negative if the word is of an earlier call than `own`, and 0 if it is of the same. The numbers may wrap. */
 static int64_t calls_ahead(uint64_t word, uint64_t own) {
@@ -16,7 +14,7 @@ static int64_t calls_ahead(uint64_t word, uint64_t own) {
 }
 
 /* A rank overwrites a word only once it has itself seen all agree on that call. */
-static bool confirms(uint64_t word, uint64_t own) { return (word ^ own) <= 1 || calls_ahead(word, own) > 0; }
+static bool confirms(uint64_t word, uint64_t own) { return word == own || calls_ahead(word, own) > 0; }
 
 static uint64_t word_of(const Dispatcher *dispatcher, int rank, uint64_t number) {
     return __atomic_load_n(&dispatcher->config->logs[rank].words[number % LOGGED_CALLS], __ATOMIC_SEQ_CST);
@@ -91,27 +89,14 @@ static Outcome await_confirmed(Dispatcher *dispatcher, const Call *call, uint64_
 Outcome log_call(Dispatcher *dispatcher, const Call *call, Caller *caller) {
     CallLog *own = &dispatcher->config->logs[dispatcher->config->first_local];
     const uint64_t number = dispatcher->calls;
-    /* One more than this call's place needs: a rank that is still in a call may have yet to read its meeting. */
+    /* One more than this call's place needs: a rank that is still in a call may have yet to describe it. */
     if (number - dispatcher->confirmed >= LOGGED_CALLS) {
         const Outcome outcome = await_confirmed(dispatcher, call, number - LOGGED_CALLS + 1, caller);
         if (outcome != DONE) return outcome;
     }
     describe_call(call, &own->descriptions[number % LOGGED_CALLS]);
-    const uint64_t hash = hash_of(call) >> (64 - LOG_NUMBER_SHIFT) & ~1ULL;
-    __atomic_store_n(&own->words[number % LOGGED_CALLS], number << LOG_NUMBER_SHIFT | hash | call->may_tune, __ATOMIC_SEQ_CST);
+    const uint64_t hash = hash_of(call) >> (64 - LOG_NUMBER_SHIFT);
+    __atomic_store_n(&own->words[number % LOGGED_CALLS], number << LOG_NUMBER_SHIFT | hash, __ATOMIC_SEQ_CST);
     dispatcher->logged = number;
     return await_confirmed(dispatcher, call, call->is_deferred ? 0 : number, caller);
-}
-
-/* The first rank to know an answer writes it. It says yes only if all are in the call, and none leaves without reading it. */
-bool meet_for_tuning(Dispatcher *dispatcher) {
-    const uint64_t number = dispatcher->calls;
-    unsigned long long *meeting = &dispatcher->config->logs[0].meetings[number % LOGGED_CALLS], seen;
-    for (const int64_t started = nanoseconds(); (seen = __atomic_load_n(meeting, __ATOMIC_SEQ_CST)) >> 1 != number; sched_yield()) {
-        bool has_met = true;
-        for (int rank = 0; rank < dispatcher->config->size; rank++) has_met &= word_of(dispatcher, rank, number) == own_word(dispatcher, number);
-        if (has_met || nanoseconds() - started > MEETING_NANOSECONDS)
-            __atomic_compare_exchange_n(meeting, &seen, number << 1 | has_met, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
-    }
-    return seen & 1;
 }

@@ -10,7 +10,5 @@
 
 /* Logs the current call, and compares those that all have logged. It waits for the others unless the call `is_deferred`. */
 Outcome log_call(Dispatcher *dispatcher, const Call *call, Caller *caller);
-/* After a deferred call that `may_tune`: whether all the ranks are in it together. All of them get the same answer. */
-bool meet_for_tuning(Dispatcher *dispatcher);
 /* Fails the communicator if a rank has left without making this rank's latest call. Any thread may ask. */
 void look_for_ranks_that_left(Dispatcher *dispatcher);

@@ -102,10 +102,8 @@ static bool launch_in_order(Dispatcher *dispatcher, const Call *call, const Prep
 
 static Outcome launch_deferred(Dispatcher *dispatcher, Call *call, Caller *caller) {
     if (caller) caller->will_block(caller);
-    if (call->prepared->kind != AGREE_ONLY && !(order_side_streams(dispatcher, call) && launch_on_gpus(dispatcher, call, call->prepared)))
-        return FAILED;
-    call->may_tune = call->may_tune && meet_for_tuning(dispatcher);
-    return DONE;
+    if (call->prepared->kind == AGREE_ONLY) return DONE;
+    return order_side_streams(dispatcher, call) && launch_on_gpus(dispatcher, call, call->prepared) ? DONE : FAILED;
 }
 
 static Outcome run_call(Dispatcher *dispatcher, Call *call, Caller *caller) {
@@ -139,7 +137,7 @@ static Outcome begin_call(Dispatcher *dispatcher, Call *call, Caller *caller) {
     dispatcher->calls++;
     dispatcher->call_name = call->prepared->name, dispatcher->timeout = call->timeout;
     if (has_failed(config->state)) return FAILED;
-    return config->logs ? log_call(dispatcher, call, caller) : DONE;
+    return config->agreement == DEFERRED ? log_call(dispatcher, call, caller) : DONE;
 }
 
 /* The names are padded to their full length, so that copying them takes a few moves. */
@@ -239,9 +237,8 @@ Outcome dispatch(Dispatcher *dispatcher, Call *call, Caller *caller) {
                            (!config->gpu_count || config->queues_gpu_calls || call->prepared->kind == AGREE_ONLY);
     if (!is_queued && !await_queue(dispatcher, caller)) return give_up(dispatcher);
     call->ticket = ++dispatcher->issued, call->timeout = config->state->timeout;
-    call->may_tune &= !is_queued;
     /* A graph's replays are in no log, so the ranks must agree on a call before it is captured. */
-    call->is_deferred = config->logs && !call->is_captured && !call->is_forced && call->segment_count;
+    call->is_deferred = config->agreement == DEFERRED && !call->is_captured && !call->is_forced && call->segment_count;
     return is_queued ? queue_call(dispatcher, call) : make_call(dispatcher, call, caller);
 }
 

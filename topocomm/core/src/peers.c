@@ -19,7 +19,7 @@ enum { DESCRIBED = 2 };
 /* Each trial of a kind of store takes a whole, long call. */
 enum { OUTPUT_TRIALS = 6 };
 /* The last bits of a signature, in which the ranks may differ. */
-enum { MAY_TUNE = 1, NEEDS_LAUNCH_ORDER = 2, OWN_BITS = MAY_TUNE | NEEDS_LAUNCH_ORDER };
+enum { NEEDS_LAUNCH_ORDER = 1 };
 
 typedef struct {
     /* One cache line carries all that a tiny call needs. */
@@ -134,7 +134,7 @@ static bool await_all(Dispatcher *dispatcher, int rounds, Caller *caller) {
 }
 
 static uint64_t signature_of(const Call *call) {
-    return hash_of(call) << 2 | call->needs_launch_order * NEEDS_LAUNCH_ORDER | call->may_tune * MAY_TUNE;
+    return hash_of(call) << 1 | call->needs_launch_order * NEEDS_LAUNCH_ORDER;
 }
 
 /* All ranks have seen that their calls differ, so all come here, to tell each other how. */
@@ -165,7 +165,7 @@ static Outcome compare_across_machines(Dispatcher *dispatcher, Call *call, Calle
     uint64_t every[dispatcher->config->size];
     if (!dispatcher->hooks->all_gather(dispatcher, &own, sizeof own, every)) return FAILED;
     for (int rank = 0; rank < dispatcher->config->size; rank++)
-        if ((every[rank] ^ own) > OWN_BITS) return describe(dispatcher, call, caller);
+        if ((every[rank] ^ own) > NEEDS_LAUNCH_ORDER) return describe(dispatcher, call, caller);
     return DONE;
 }
 
@@ -197,9 +197,8 @@ static inline Outcome compare(Dispatcher *dispatcher, Call *call, bool *are_in_h
         differences |= theirs->signature ^ dispatcher->signature;
         *are_in_heap &= theirs->places[INPUT] >= 0;
     }
-    call->may_tune &= !(differences & ~NEEDS_LAUNCH_ORDER);
     call->needs_launch_order |= !!(differences & NEEDS_LAUNCH_ORDER);
-    return differences > OWN_BITS ? describe(dispatcher, call, caller) : DONE;
+    return differences & ~NEEDS_LAUNCH_ORDER ? describe(dispatcher, call, caller) : DONE;
 }
 
 Outcome agree(Dispatcher *dispatcher, Call *call, bool *are_in_heap, Caller *caller) {

@@ -20,7 +20,7 @@ typedef struct Watchdog {
     atomic_bool has_nccl;
     atomic_llong in_nccl_since;
     uint64_t running_ticket;
-    int64_t running_since;
+    int64_t running_since, deserted_since;
 } Watchdog;
 
 static void look_for_dead_ranks(State *state) {
@@ -40,6 +40,15 @@ static bool give_up(State *state, int cause, const char *text) {
     return true;
 }
 
+/* A replay has no deadline of its own, as a busy GPU may well be making progress. But not once a rank has closed. */
+static int64_t replaying_alone_since(Watchdog *watchdog, int64_t now) {
+    const State *state = watchdog->dispatcher->config->state;
+    bool has_left = false;
+    for (int process = 0; process < state->process_count; process++) has_left |= !is_open(state, process);
+    if (!has_left || !are_graphs_running(watchdog->dispatcher)) watchdog->deserted_since = now;
+    return watchdog->deserted_since ?: (watchdog->deserted_since = now);
+}
+
 /* True if it has given up. */
 static bool look_at_nccl(Watchdog *watchdog) {
     const GroupConfig *config = watchdog->dispatcher->config;
@@ -52,7 +61,9 @@ static bool look_at_nccl(Watchdog *watchdog) {
     const int64_t now = nanoseconds(), entered = watchdog->in_nccl_since;
     const uint64_t running = first_running_ticket(watchdog->dispatcher);
     if (running != watchdog->running_ticket || running == UINT64_MAX) watchdog->running_ticket = running, watchdog->running_since = now;
-    const int64_t since = entered && entered < watchdog->running_since ? entered : watchdog->running_since;
+    int64_t since = replaying_alone_since(watchdog, now);
+    if (watchdog->running_since < since) since = watchdog->running_since;
+    if (entered && entered < since) since = entered;
     return (now - since) * 1e-9 > config->state->timeout && give_up(config->state, NCCL_STALLED, "a call has passed its deadline");
 }
 
@@ -64,16 +75,18 @@ static void watch(QueuedTask *task) {
     bool has_told = false;
     while (!watchdog->thread.is_stopping && !(has_failed(config->state) && watchdog->has_nccl)) {
         look_for_dead_ranks(config->state);
-        if (config->logs) look_for_ranks_that_left(watchdog->dispatcher);
+        if (config->agreement == DEFERRED) look_for_ranks_that_left(watchdog->dispatcher);
         if (watchdog->has_nccl) has_told |= look_at_nccl(watchdog);
         if (!has_failed(config->state) || !watchdog->has_nccl) queue_sleep(&watchdog->thread, PERIOD_NANOSECONDS);
     }
     if (!atomic_exchange(&watchdog->has_nccl, false)) return;
     for (int64_t entered; (entered = watchdog->in_nccl_since) && nanoseconds() - entered < ENQUEUE_NANOSECONDS;) poll(NULL, 0, 1);
-    if (!has_told && has_failed(config->state) && first_running_ticket(watchdog->dispatcher) != UINT64_MAX)
-        tell_of_abort("a rank has failed, and the next call says why");
+    /* A graph may still replay NCCL's calls. Python then ends NCCL later. */
+    if (!has_failed(config->state) && config->state->live_graphs && *config->state->live_graphs) return;
+    const bool is_running = first_running_ticket(watchdog->dispatcher) != UINT64_MAX || are_graphs_running(watchdog->dispatcher);
+    if (!has_told && has_failed(config->state) && is_running) tell_of_abort("a rank has failed, and the next call says why");
     /* Also after a clean close, because destroying a communicator waits for the other ranks. */
-    for (int g = 0; g < config->gpu_count; g++) nccl.abort(config->gpus[g].nccl);
+    for (int g = 0; g < config->gpu_count; g++) nccl.abort(config->gpus[g].nccl), config->gpus[g].nccl = NULL;
 }
 
 bool start_watchdog(Dispatcher *dispatcher) {

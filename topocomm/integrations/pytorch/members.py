@@ -11,7 +11,7 @@ import torch.distributed as dist
 from topocomm import config
 from topocomm.bootstrap import gloo
 from topocomm.bootstrap.unix import UnixBootstrap
-from topocomm.config import Config
+from topocomm.config import Agreement, Config, Reach
 from topocomm.errors import CollectiveTimeoutError, DeviceError, PeerLostError, TopocommError
 from topocomm.group.world import World
 from topocomm.integrations.pytorch.job import Job
@@ -62,7 +62,15 @@ class Members(NamedTuple):
 
     def _start(self, purpose: str, device: Any, timeout: float, only_sends: bool) -> World | str:
         is_cuda, key = device.type == "cuda", f"{self.key}/{purpose}"
-        chosen = replace(Config.read(timeout=timeout), label=self.label, replaces="nccl" if self.has_nccl else "gloo")
+        chosen = replace(
+            Config.read(timeout=timeout),
+            label=self.label,
+            agreement=Agreement.DEFERRED,
+            reach=Reach.JOB if len(self.names) == dist.get_world_size() else Reach.SOME_RANKS,
+            sends_like_gloo=True,
+            inherits_verdicts=True,
+            nccl_takes_all=self.has_nccl,
+        )
         chosen = replace(chosen, algorithm="direct", only_sends=True) if only_sends else chosen
         topology = config.topology() if is_cuda else None
 
@@ -83,6 +91,4 @@ class Members(NamedTuple):
             with self.bootstrap(purpose, timeout) as bootstrap:
                 world = machine.join(bootstrap, [device_of(self.rank)], topology, chosen)
         self.job.share_last_calls(world)
-        # Now, as a later call must not wait for the other hosts.
-        world.machine_group.start_nccl()
         return world

@@ -54,6 +54,11 @@ def make_group(make: Callable[..., Any], given: Mapping[str, Any], asked: str, d
     from topocomm.integrations.pytorch.backend import Backend
     from topocomm.integrations.pytorch.dispatch import BACKENDS
 
+    if given.get("device_id") is not None:
+        from topocomm.tuning import candidates, nccl_settings
+
+        # torch has started NCCL, which has read its variables.
+        nccl_settings.apply(candidates.NCCL)
     if type(group) is not dist.ProcessGroup or group in BACKENDS:
         return group, own_store
     backend = BACKENDS[group] = Backend(

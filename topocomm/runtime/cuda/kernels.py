@@ -2,9 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from importlib.resources import files
 from typing import Any
@@ -70,7 +68,7 @@ class Kernels:
     def short(self, program: ShortProgram, may_load: Callable[[], bool]) -> int | None:
         """The kernel of a short program. None if that would have to be loaded, and may not be."""
         with _loading:
-            if program not in self._short and not _is_loading_barred.get() and may_load():
+            if program not in self._short and may_load():
                 (self._short[program],) = self._compile(source(program), names=["run_short"])
         return self._short[program].ptr if program in self._short else None
 
@@ -108,17 +106,6 @@ class Kernels:
 _loaded = cache(Kernels)
 # NVRTC fails if two threads make its first call together.
 _loading = threading.Lock()
-_is_loading_barred = ContextVar("is_loading_barred", default=False)
-
-
-@contextmanager
-def without_new_short_kernels() -> Iterator[None]:
-    """For calls that must not wait for the GPU, as a load may."""
-    token = _is_loading_barred.set(True)
-    try:
-        yield
-    finally:
-        _is_loading_barred.reset(token)
 
 
 def load(device: int, arithmetic: Arithmetic, itemsize: int) -> Kernels:

@@ -1,18 +1,20 @@
 """The NCCL executor. This starts NCCL's communicators; the C core makes the calls, and gives them a deadline."""
 
 import ctypes
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any
 
+from topocomm.bootstrap.base import Bootstrap
 from topocomm.core.structs import array_of, c, point
 from topocomm.errors import DeviceError
 from topocomm.runtime.arithmetic import COPYING
 from topocomm.runtime.cuda import api, kernels
 from topocomm.runtime.cuda.gpus import Gpus
-from topocomm.runtime.executor import CallKey, Executor, Prepared, Schedule, StartError
+from topocomm.runtime.executor import CallKey, Executor, Prepared, Schedule
 from topocomm.runtime.regions import Region
 from topocomm.text import format_size
 
@@ -27,14 +29,6 @@ class _UniqueId(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_ubyte * 128),)
 
 
-class Peers(Protocol):
-    """What NCCL's start needs of the group."""
-
-    def all_gather(self, value: Any, name: str) -> list[Any]: ...
-    def check_failure(self) -> None: ...
-    def watch_nccl(self) -> bool: ...
-
-
 @cache
 def _library() -> Any:
     """The NCCL that CuPy has found, if any. Through ctypes, because CuPy holds the GIL while NCCL starts."""
@@ -47,6 +41,14 @@ def _library() -> Any:
         return None
 
 
+def is_loaded() -> bool:
+    """Whether anything in this process may have started NCCL."""
+    try:
+        return bool(ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD))
+    except OSError:
+        return False
+
+
 def version() -> int | None:
     found = ctypes.c_int()
     return found.value if _library() and not _library().ncclGetVersion(ctypes.byref(found)) else None
@@ -55,10 +57,10 @@ def version() -> int | None:
 class NcclExecutor(Executor):
     """Each rank needs a GPU of its own. With `takes_all`, it also gets the reductions that it does less well."""
 
-    starts_together = True
-
-    def __init__(self, gpus: Gpus, size: int, timeout: float, peers: Callable[[], Peers], takes_all: bool) -> None:
-        self._gpus, self._size, self._peers, self._takes_all = gpus, size, peers, takes_all
+    def __init__(self, gpus: Gpus, size: int, timeout: float, takes_all: bool) -> None:
+        self._gpus, self._size, self._takes_all = gpus, size, takes_all
+        # By the position of an array among those of a call: memory for strided ones in graphs, and its bytes.
+        self._for_graphs: dict[int, tuple[int, int]] = {}
         self._seconds = min(timeout / 2, _LONGEST_START_SECONDS)
 
     def unsupported(self, key: CallKey) -> str | None:
@@ -69,26 +71,26 @@ class NcclExecutor(Executor):
             return "NCCL's 16-bit average can underflow"
         if combine in ("min", "max") and "f" in scalar and not self._takes_all:
             return f"NCCL's {combine} drops NaN"
-        return "the call is being captured" if key.is_captured else None
+        return None
 
-    def start(self, key: CallKey) -> None:
-        if not self.starts_together:
-            return
-        self.starts_together, identity = False, _UniqueId()
-        makes_identity = 0 in self._gpus.devices and len(self._gpus.devices) < self._size
+    def connect(self, bootstrap: Bootstrap) -> str | None:
+        """Starts NCCL on all the ranks. Returns on all why it has not started, if so."""
+        identity, makes_identity = _UniqueId(), bootstrap.rank == 0 and bootstrap.size > 1
         is_made = not makes_identity or not _library().ncclGetUniqueId(ctypes.byref(identity))
-        shared = self._peers().all_gather(bytes(identity).hex() if is_made else None, "the start of NCCL")[0]
-        if shared is None:
-            raise StartError("it did not start (it found no network interface)")
-        handles, problem = self._connect(_UniqueId.from_buffer_copy(bytes.fromhex(shared)))
+        if (shared := bootstrap.all_gather(bytes(identity).hex() if is_made else None)[0]) is None:
+            return "it did not start (it found no network interface)"
+        handles, problem = self._connect(_UniqueId.from_buffer_copy(bytes.fromhex(shared)), bootstrap.check_peers)
         for gpu, handle in zip(self._gpus.native, handles, strict=False):
             gpu.nccl = handle
-        if problem := next(filter(None, self._peers().all_gather(problem, "the start of NCCL")), None):
-            for handle in handles:
-                _library().ncclCommAbort(ctypes.c_void_p(handle))
-            raise StartError(f"it did not start ({problem})")
-        if not self._peers().watch_nccl():
-            raise DeviceError("NCCL cannot be used, as no thread could be started to keep its deadline.")
+        if problem := next(filter(None, bootstrap.all_gather(problem)), None):
+            self.abort()
+        return problem and f"it did not start ({problem})"
+
+    def abort(self) -> None:
+        """Ends the communicators that the C core has not."""
+        for gpu in (each for each in self._gpus.native if each.nccl):
+            _library().ncclCommAbort(ctypes.c_void_p(gpu.nccl))
+            gpu.nccl = None
 
     def prepare(self, key: CallKey, schedule: Schedule | None) -> Prepared:
         scalar, combine, divides, _ = key.arithmetic
@@ -96,10 +98,10 @@ class NcclExecutor(Executor):
         prepared = Prepared.of(c.NCCL, key, nccl_type=_TYPES[scalar], nccl_op=op)
         prepared.nccl_scalars = 8 * key.dtype.itemsize // int(scalar.lstrip("biuf"))
         point(prepared, launches=(launches := array_of(c.Launch, (c.Launch() for _ in self._gpus.ordinals))))
-        prepared.stage = partial(self._stage, launches, key.dtype.itemsize)
+        prepared.stage = partial(self._stage, launches, key)
         return prepared
 
-    def _connect(self, identity: _UniqueId) -> tuple[list[int], str | None]:
+    def _connect(self, identity: _UniqueId, check_peers: Callable[[], None]) -> tuple[list[int], str | None]:
         """This process's communicators, or why there are none."""
         library, ordinals, rank, status = _library(), self._gpus.ordinals, next(iter(self._gpus.devices)), list[int]()
         handles = (ctypes.c_void_p * len(ordinals))()
@@ -116,7 +118,7 @@ class NcclExecutor(Executor):
         deadline = time.monotonic() + self._seconds
         while thread.is_alive() and time.monotonic() < deadline:
             thread.join(_POLL_SECONDS)
-            self._peers().check_failure()
+            check_peers()
         if status == [0]:
             return list(handles), None
         describe: Callable[[int], bytes] = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(
@@ -125,23 +127,36 @@ class NcclExecutor(Executor):
         return [], f"{describe(status[0]).decode() if status else f'no answer in {self._seconds:g} s'} on rank {rank}"
 
     def _stage(
-        self, launches: Any, itemsize: int, regions: list[Region], streams: Sequence[int]
+        self, launches: Any, key: CallKey, regions: list[Region], streams: Sequence[int]
     ) -> tuple[list[Region], object]:
         """NCCL takes no strides. The other ranks' arrays may have none, so such a rank cannot choose another path."""
-        cuda, ranks, memory = api.cupy().cuda, len(streams), dict[Region, Any]()
+        cuda, ranks, itemsize = api.cupy().cuda, len(streams), key.dtype.itemsize
+        staging, memory = dict[Region, int](), list[Any]()
         for position, region in enumerate(regions):
-            if not region.axes or region in memory:
+            if not region.axes or region in staging:
                 continue
             device = self._gpus.ordinals[position % ranks]
             with api.guarded("staging an array", device):
                 # Now, as loading a kernel may wait for the GPU, and later NCCL's will be waiting there.
                 launches[position % ranks] = kernels.load(device, COPYING, itemsize).launch()
+                nbytes = region.length * itemsize
+                if key.is_captured:
+                    staging[region] = self._memory_for_graphs(position, device, nbytes)
+                    continue
                 try:
-                    memory[region] = cuda.alloc(nbytes := region.length * itemsize)
+                    memory.append(cuda.alloc(nbytes))
                 except cuda.memory.OutOfMemoryError:
                     raise DeviceError(
                         f"cuda:{device} has no room for {format_size(nbytes)}, to give NCCL a strided array."
                     ) from None
                 # The pool may have taken that memory from an array that the current stream is still using.
                 api.order_streams(cuda.get_current_stream().ptr, streams[position % ranks])
-        return [each._replace(staging=memory[each].ptr) if each.axes else each for each in regions], memory
+            staging[region] = memory[-1].ptr
+        return [each._replace(staging=staging.get(each, 0)) for each in regions], memory
+
+    def _memory_for_graphs(self, position: int, device: int, nbytes: int) -> int:
+        """It lasts as long as the group, whose calls run one after another and so can share it."""
+        if nbytes > self._for_graphs.get(position, (0, 0))[1]:
+            length = 1 << (nbytes - 1).bit_length()
+            self._for_graphs[position] = self._gpus.resources.memory(device, length), length
+        return self._for_graphs[position][0]

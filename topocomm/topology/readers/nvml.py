@@ -1,8 +1,8 @@
 """Reads this machine through NVML. Any query may be unsupported or fail; what it would have said is then assumed."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
@@ -78,6 +78,25 @@ def lost_gpus() -> dict[int, str]:
                 if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
                     lost[index] = str(error)
     return lost
+
+
+@contextmanager
+def handles_of(bus_ids: Iterable[str]) -> Iterator[list[Any]]:
+    """For the two functions below. There are none without NVML."""
+    with ExitStack() as stack:
+        with suppress(TopologyError):
+            stack.enter_context(_library())
+        yield list(filter(None, (_ask("nvmlDeviceGetHandleByPciBusId", each) for each in bus_ids)))
+
+
+def utilization(handle: Any) -> int:
+    """The percentage of the latest sample period in which a kernel ran. That period is a second at most."""
+    return int(getattr(_ask("nvmlDeviceGetUtilizationRates", handle), "gpu", 0))
+
+
+def utilization_by_process(handle: Any, since: float) -> list[tuple[int, int]]:
+    """The samples since that `time.time()`, each with a process's id on the host and its percentage."""
+    return [(each.pid, each.smUtil) for each in _ask("nvmlDeviceGetProcessUtilization", handle, int(since * 1e6)) or ()]
 
 
 @contextmanager

@@ -9,6 +9,7 @@
 #include <functional>
 
 #include "facts.h"
+#include "utilization.h"
 
 using namespace vgpu;
 
@@ -213,6 +214,28 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *me
 #undef nvmlDeviceGetComputeRunningProcesses
 extern "C" nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t, unsigned *, nvmlProcessInfo_v1_t *) {
   return NVML_ERROR_NOT_SUPPORTED;
+}
+
+// Any work counts as full use for one sample period.
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
+  return nvml_call(__func__, [&] {
+    bool is_idle = utilization::since(index_of(device), utilization::now() - utilization::kPeriodMicroseconds).empty();
+    give(rates, nvmlUtilization_t{is_idle ? 0u : 100u, 0});
+  });
+}
+
+nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *samples, unsigned *count,
+                                             unsigned long long since) {
+  return nvml_call(__func__, [&] {
+    constexpr unsigned kBufferedSamples = 256;
+    insist(count);
+    if (!samples) *count = kBufferedSamples;
+    insist(samples, NVML_ERROR_INSUFFICIENT_SIZE);
+    auto found = utilization::since(index_of(device), since);
+    insist(!found.empty(), NVML_ERROR_NOT_FOUND);
+    *count = std::min<size_t>(*count, found.size());
+    for (unsigned i = 0; i < *count; ++i) samples[i] = {unsigned(found[i].pid), found[i].microseconds, 100, 0, 0, 0};
+  });
 }
 
 nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {

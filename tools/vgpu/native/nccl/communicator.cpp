@@ -27,7 +27,7 @@ struct alignas(64) Communicator::Shared {
     std::atomic<uint32_t> process;
     std::atomic<int> size;  // Set last.
     int gpu;
-    bool may_use_peers;
+    int p2p_level;
     Interface interface;
     Ledger collectives;
   } members[kMaxRanks];
@@ -46,9 +46,33 @@ std::string file_named_by(const ncclUniqueId &id) {
   return facts::folder() + "/" + name;
 }
 
-bool may_use_peers() {
-  const char *disabled = std::getenv("NCCL_P2P_DISABLE");
-  return !disabled || std::atoi(disabled) != 1;
+// NCCL's kinds of path, from the nearest. Peers are used up to the one that is the level.
+enum Level { kUnset = -1, kLoc, kNvl, kPix, kPxb, kPhb, kSys };
+
+Level read_level() {
+  const char *disabled = std::getenv("NCCL_P2P_DISABLE"), *text = std::getenv("NCCL_P2P_LEVEL");
+  if (disabled && std::atoi(disabled) == 1) return kLoc;
+  if (!text) return kUnset;
+  constexpr std::pair<const char *, Level> kNames[] = {{"LOC", kLoc}, {"NVL", kNvl}, {"NVB", kNvl}, {"PIX", kPix},
+                                                       {"PXB", kPxb}, {"PHB", kPhb}, {"SYS", kSys}};
+  for (auto [name, level] : kNames) {
+    if (!strcasecmp(text, name)) return level;
+  }
+  constexpr Level kOldNumbers[] = {kLoc, kPix, kPxb, kPhb, kSys};
+  return std::isdigit(*text) ? kOldNumbers[std::min(std::atoi(text), 4)] : kUnset;
+}
+
+// NCCL reads its variables once in a process. By default it keeps off a CPU, unless that is an AMD with two GPUs.
+Level p2p_level(int ranks) {
+  static const Level level = read_level();
+  return level != kUnset ? level : ranks <= 2 ? kSys : kPxb;
+}
+
+Level level_between(int gpu, int peer) {
+  if (gpu == peer) return kLoc;
+  if (facts::number(facts::key(gpu, peer, "has_nvlink"))) return kNvl;
+  int64_t ancestor = facts::number(facts::key(gpu, peer, "ancestor"));
+  return ancestor <= 10 ? kPix : ancestor == 20 ? kPxb : ancestor < 50 ? kPhb : kSys;
 }
 
 std::string describe_call(const Signature &call) {
@@ -97,7 +121,7 @@ Communicator::Communicator(const ncclUniqueId &id, int size, int rank, int gpu)
     munmap(shared_, file_bytes());
     throw Error{ncclInvalidUsage, concat("rank ", rank, " is taken")};
   }
-  own.gpu = gpu, own.may_use_peers = may_use_peers(), own.interface = own_interface;
+  own.gpu = gpu, own.p2p_level = p2p_level(size), own.interface = own_interface;
   own.size = size;
 }
 
@@ -143,8 +167,8 @@ Channel &Communicator::channel(int from, int to, bool for_collectives) const {
 
 traffic::Path Communicator::path(int from, int to) const {
   const Shared::Member &source = shared_->members[from], &target = shared_->members[to];
-  return {source.gpu, target.gpu,
-          source.may_use_peers && target.may_use_peers && devices::can_access_peer(source.gpu, target.gpu)};
+  bool is_allowed = level_between(source.gpu, target.gpu) <= std::min(source.p2p_level, target.p2p_level);
+  return {source.gpu, target.gpu, is_allowed && devices::can_access_peer(source.gpu, target.gpu)};
 }
 
 bool Communicator::has_mismatch() const { return shared_->has_mismatch; }

@@ -1,0 +1,52 @@
+"""`topocomm env`."""
+
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+from topocomm.cli import options
+from topocomm.errors import ArgumentError
+
+
+def env(
+    nccl_only: Annotated[bool, typer.Option("--nccl-only", help="Only NCCL's settings, for any program.")] = False,
+    gpus: Annotated[
+        str | None, typer.Option(metavar="0,1,2", help="Those of the job. Default: all that are visible.")
+    ] = None,
+) -> None:
+    """Print shell exports: what switches topocomm on, or the NCCL settings that doctor and tune have found."""
+    variables = _nccl_variables(options.MachineFlags(gpus=gpus)) if nccl_only else {"TOPOCOMM": "1"}
+    for name, value in variables.items():
+        print(f"export {name}={shlex.quote(value)}")
+
+
+def _nccl_variables(flags: options.MachineFlags) -> dict[str, str]:
+    from topocomm.cli import verdict
+    from topocomm.config import Config
+    from topocomm.devices import within_peer_limit
+    from topocomm.health import known_links
+    from topocomm.health.paths import Circumstances, MachineHealth, warning_about_nccl
+    from topocomm.setup.measuring_display import gain_of_settings
+    from topocomm.topology.machine import layout_of
+    from topocomm.tuning import results
+
+    if not flags.is_live:
+        raise ArgumentError("NCCL's settings are found on the machine itself. Unset TOPOCOMM_TOPOLOGY.")
+    machine, settings = within_peer_limit(flags.load_with_known_faults()), Config.read()
+    health, stored = MachineHealth(known_links.tested_links(machine)), results.stored_for(machine, settings)
+    choices = verdict.paths_for(machine, settings, health).nccl_options
+    notes = [
+        warning_about_nccl(machine, Circumstances.of_this_environment(), health),
+        gain_of_settings(stored, tuned := choices.winner(stored), choices.untuned),
+    ]
+    if health.failed_links and choices.safe:
+        notes.append("A link has failed its test, and these settings keep NCCL off it.")
+    if any(has_access and two not in health.links for two, has_access in layout_of(machine).peer_access.items()):
+        notes.append("Some links have not been tested since the machine was booted. Run `topocomm doctor`.")
+    if not stored.rows:
+        notes.append("Nothing has been measured on these GPUs with these variables. Run `topocomm tune`.")
+    for note in filter(None, notes):
+        print(f"topocomm: {note}", file=sys.stderr)
+    return tuned.variables
