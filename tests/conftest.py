@@ -39,7 +39,7 @@ def empty_cache(monkeypatch, tmp_path):
 @pytest.fixture
 def one_engine(monkeypatch):
     """For a test of one engine, the fused one unless it names another. No other path or self-test comes between."""
-    for name, value in {"TOPOCOMM_ENGINE": "fused", "TOPOCOMM_PROBE": "0", "TOPOCOMM_TUNE_BUDGET": "0"}.items():
+    for name, value in {"TOPOCOMM_ENGINE": "fused", "TOPOCOMM_PROBE": "0"}.items():
         monkeypatch.setenv(name, value)
 
 
@@ -48,6 +48,8 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith(("TOPOCOMM", "MXNET_", "NCCL_")) and not name.startswith("TOPOCOMM_VGPU"):
             del os.environ[name]
+    # But for this one: virtual GPUs would spend the whole budget in each job. tuning/test_measuring.py has the default.
+    os.environ["TOPOCOMM_TUNE_BUDGET"] = "0"
     os.environ["TOPOCOMM_CACHE_DIR"] = config.stash.setdefault(_CACHE, tempfile.mkdtemp(prefix="topocomm-"))
     # Hundreds of processes would each compile the package.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

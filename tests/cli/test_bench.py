@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from tests.support import COLLECTIVES, command, succeeded
+from tests.support.commands import command, succeeded
+from tests.support.values import COLLECTIVES
 
 QUICK = ("-n", "1", "-w", "0")
 

@@ -11,9 +11,9 @@ from socket import gethostname
 import pytest
 
 import topocomm
-from tests.health.test_check import FAULTS, in_one_process
-from tests.processes.harness import alone, on_ranks
-from tests.support import command, succeeded
+from tests.support.commands import command, succeeded
+from tests.support.health import FAULTS, in_one_process
+from tests.support.ranks import alone, on_ranks
 from topocomm.devices import PeerInfo
 from topocomm.health import causes, link_speeds
 from topocomm.health.link_speeds import Speeds, measured_topology

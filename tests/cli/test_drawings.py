@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 import pytest
 
 import topocomm
-from tests.support import command, matrix_text, succeeded
-from tests.topology.samples import load, with_lanes
+from tests.support.commands import command, matrix_text, succeeded
+from tests.support.topologies import load, with_lanes
 from topocomm import Topology
 from topocomm.cli.drawing import tuning_svg
 from topocomm.collectives import Collective

@@ -6,8 +6,8 @@ import re
 import pytest
 
 import topocomm
-from tests.processes.harness import alone
-from tests.support import command, matrix_text, succeeded
+from tests.support.commands import command, matrix_text, succeeded
+from tests.support.ranks import alone
 from topocomm.topology.presets import PRESETS
 
 LARGE = 256 << 20

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.support import run
+from tests.support.commands import run
 
 
 def check(tmp_path, machine, *arguments, flags=(), env=None):

@@ -3,7 +3,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.support import COLLECTIVES, command, succeeded
+from tests.support.commands import command, succeeded
+from tests.support.values import COLLECTIVES
 
 FRAGMENT = ("--topology", "dgx1-v100", "--gpus", "0,1,2,4,5")
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support import command, succeeded
+from tests.support.commands import command, succeeded
 
 
 def write_trace(folder, rank, starts, head=None, machine="a", **details):

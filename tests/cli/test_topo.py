@@ -3,8 +3,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.support import command, run, succeeded
-from tests.topology.samples import SMI, SMI_MATRIX
+from tests.support.commands import command, run, succeeded
+from tests.support.topologies import SMI, SMI_MATRIX
 from topocomm import Topology
 from topocomm.topology.presets import PRESETS
 

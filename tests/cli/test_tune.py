@@ -8,7 +8,8 @@ from xml.etree import ElementTree
 import pytest
 
 import topocomm
-from tests.support import COLLECTIVES, command, succeeded
+from tests.support.commands import command, succeeded
+from tests.support.values import COLLECTIVES
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 HOST = ("--device", "cpu", "-g", "3")
@@ -21,7 +22,7 @@ def test_the_choices_are_printed_stored_drawn_and_used(tmp_path):
     assert "%" in process.stderr
     assert len(ElementTree.parse(tmp_path / "t.svg").findall(".//{*}polyline")) >= 3
     shown = json.loads(succeeded(command("tune", *HOST, "--show", "-b", "64K", "-e", "256K", "--json")))
-    assert (shown["format"], shown["version"], shown["partial"]) == ("topocomm.tuning", 2, [])
+    assert (shown["format"], shown["version"], shown["partial"]) == ("topocomm.tuning", 3, [])
     assert [each["origin"] for each in shown["explanations"]] == ["measured", "measured", "modelled"]
     chosen = shown["rows"][-1]["candidates"][0]
     assert chosen["wrong"] == 0

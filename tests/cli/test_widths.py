@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 from rich.text import Text
 
-from tests.support import command, succeeded
+from tests.support.commands import command, succeeded
 from topocomm.cli import output
 from topocomm.cli.drawing.tables import Table
 from topocomm.cli.drawing.terminal import section

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from tests.support import assert_same_bits, run, to_gpus, whole_numbers
+from tests.support.commands import run
+from tests.support.gpus import to_gpus
+from tests.support.values import assert_same_bits, whole_numbers
 from topocomm import Communicator, MismatchError, TopocommError, TopologyError
 
 

@@ -6,19 +6,17 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.processes.cases import placed
-from tests.processes.harness import on_ranks
-from tests.support import (
-    ANY,
+from tests.support.cases import placed
+from tests.support.commands import ANY
+from tests.support.gpus import to_gpus, to_host, watch_uncached_calls
+from tests.support.ranks import on_ranks
+from tests.support.values import (
     COLLECTIVES,
     assert_results,
     assert_same_bits,
     call_of,
     oracle,
-    to_gpus,
-    to_host,
     uneven_case,
-    watch_uncached_calls,
     whole_numbers,
 )
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.processes.cases import every_collective, placed
-from tests.processes.harness import alone, on_ranks, raised
-from tests.support import assert_same_bits, streams_on, to_gpus, to_host, whole_numbers
+from tests.support.cases import every_collective, placed
+from tests.support.gpus import streams_on, to_gpus, to_host
+from tests.support.ranks import alone, on_ranks, raised
+from tests.support.values import assert_same_bits, whole_numbers
 from tools import vgpu
 from topocomm.api.base import world_of
 

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import (
+from tests.support.gpus import to_gpus, to_host
+from tests.support.values import (
     COLLECTIVES,
     COMBINATIONS,
     assert_results,
@@ -13,8 +14,6 @@ from tests.support import (
     call_of,
     noise,
     oracle,
-    to_gpus,
-    to_host,
     uneven_case,
     whole_numbers,
 )

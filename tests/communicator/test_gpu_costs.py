@@ -6,17 +6,10 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.processes.harness import alone
-from tests.support import (
-    assert_same_bits,
-    run,
-    succeeded,
-    to_gpus,
-    to_host,
-    tuner_of,
-    watch_uncached_calls,
-    whole_numbers,
-)
+from tests.support.commands import run, succeeded
+from tests.support.gpus import ORDERING, selector_of, to_gpus, to_host, watch_uncached_calls
+from tests.support.ranks import alone
+from tests.support.values import assert_same_bits, whole_numbers
 from tools import vgpu
 from topocomm.collectives import Collective
 from topocomm.group import replays
@@ -25,16 +18,6 @@ from topocomm.tuning.candidates import Subject
 from topocomm.tuning.measure import Case
 
 pytestmark = pytest.mark.usefixtures("one_engine")
-ORDERING = {"cuEventRecordWithFlags", "cuStreamWaitEvent", "cuEventQuery", "cuThreadExchangeStreamCaptureMode"}
-ORDERING |= {
-    "cuStreamGetId",
-    "cudaEventRecord",
-    "cudaStreamWaitEvent",
-    "cuCtxGetCurrent",
-    "cuCtxSetCurrent",
-    "cudaSetDevice",
-    "cudaGetDevice",
-}
 
 
 def work_calls(virtual):
@@ -49,7 +32,7 @@ def test_each_link_carries_what_the_plan_says(virtual, gpus, algorithm, engine):
     nbytes = 4 << 20
     arrays = to_gpus(whole_numbers(len(gpus), nbytes // 4), gpus)
     with topocomm.Communicator(gpus, algorithm=algorithm, engine=engine) as communicator:
-        selector, subject = tuner_of(communicator).selector, Subject(Collective.ALL_REDUCE, nbytes)
+        selector, subject = selector_of(communicator), Subject(Collective.ALL_REDUCE, nbytes)
         key = Case(subject.collective, "sum", 0, arrays[0].dtype, nbytes // 4, len(gpus)).key(deterministic=False)
         plan = selector.programs.plan(selector.choose(key).candidate, subject)
         if engine == "fused":
@@ -118,7 +101,7 @@ def driver_calls_of_a_bucket(ranks):
             vgpu.reset_counters()
             comm.all_reduce(arrays)
         counted = sum(count for name, count in vgpu.calls().items() if "Ctx" not in name) / ranks
-        selector, subject = tuner_of(comm).selector, Subject(Collective.ALL_REDUCE, 32 << 20)
+        selector, subject = selector_of(comm), Subject(Collective.ALL_REDUCE, 32 << 20)
         schedule = selector.programs.schedule(selector.by_model(subject), subject, None)
     return counted, DriverCalls(schedule.program).most(schedule.pieces)
 

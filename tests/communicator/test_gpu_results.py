@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.support import (
+from tests.support.gpus import to_gpus, to_host
+from tests.support.values import (
     BFLOAT16,
     COMBINATIONS,
     HALVES,
@@ -13,8 +14,6 @@ from tests.support import (
     assert_same_bits,
     left_to_right,
     noise,
-    to_gpus,
-    to_host,
     whole_numbers,
 )
 from topocomm import Communicator

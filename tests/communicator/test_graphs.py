@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.processes.cases import placed
-from tests.processes.harness import on_ranks
-from tests.support import assert_same_bits, hold_stream, to_gpus, to_host, whole_numbers
+from tests.support.cases import placed
+from tests.support.gpus import hold_stream, to_gpus, to_host
+from tests.support.ranks import on_ranks
+from tests.support.values import assert_same_bits, whole_numbers
 from topocomm.api.base import world_of
 
 

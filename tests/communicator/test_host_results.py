@@ -8,8 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.processes.harness import alone, raised
-from tests.support import COMBINATIONS, HALVES, assert_close, assert_same_bits, left_to_right, noise, whole_numbers
+from tests.support.ranks import alone, raised
+from tests.support.values import (
+    COMBINATIONS,
+    HALVES,
+    assert_close,
+    assert_same_bits,
+    left_to_right,
+    noise,
+    whole_numbers,
+)
 from topocomm import Communicator, Topology
 
 

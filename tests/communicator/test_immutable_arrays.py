@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support import assert_results, to_gpus
+from tests.support.gpus import to_gpus
+from tests.support.values import assert_results
 from topocomm import Communicator, kv
 
 

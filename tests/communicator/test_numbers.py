@@ -7,7 +7,8 @@ import pytest
 
 from tests.processes.number_cases import assert_same_number
 from tests.processes.transfer_cases import PARTICLE, assert_same_records, particles
-from tests.support import COMBINATIONS, assert_same_bits, left_to_right, noise, to_gpus
+from tests.support.gpus import to_gpus
+from tests.support.values import COMBINATIONS, assert_same_bits, left_to_right, noise
 from topocomm import Communicator, MismatchError, TopocommError
 
 

@@ -8,22 +8,18 @@ import pytest
 
 import topocomm
 from bench import virtual_time
-from tests.processes import cases
-from tests.processes.harness import alone, on_ranks
-from tests.support import (
-    ANY,
+from tests.support import cases
+from tests.support.commands import ANY, command, succeeded
+from tests.support.gpus import hold_stream, to_gpus, to_host
+from tests.support.ranks import alone, on_ranks
+from tests.support.values import (
     COLLECTIVES,
     COMBINATIONS,
     assert_results,
     assert_same_bits,
     call_of,
-    command,
-    hold_stream,
     noise,
     oracle,
-    succeeded,
-    to_gpus,
-    to_host,
     uneven_case,
     whole_numbers,
 )

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.processes.cases import placed
-from tests.processes.harness import on_ranks, raised
-from tests.support import ANY, assert_same_bits, streams_on, to_gpus, to_host, whole_numbers
+from tests.support.cases import placed
+from tests.support.commands import ANY
+from tests.support.gpus import streams_on, to_gpus, to_host
+from tests.support.ranks import on_ranks, raised
+from tests.support.values import assert_same_bits, whole_numbers
 from tools import vgpu
 from topocomm.api.base import world_of
 from topocomm.polling import poll

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.support import BFLOAT16, assert_results, assert_same_bits, call_of, noise, oracle, to_gpus, to_host
+from tests.support.gpus import to_gpus, to_host
+from tests.support.values import BFLOAT16, assert_results, assert_same_bits, call_of, noise, oracle
 
 pytestmark = pytest.mark.usefixtures("one_engine")
 

@@ -1,6 +1,6 @@
 import tomllib
 
-from tests.support import ROOT, run, succeeded
+from tests.support.commands import ROOT, run, succeeded
 
 
 def test_mypy_knows_each_result_and_finds_mistakes():

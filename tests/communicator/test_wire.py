@@ -6,8 +6,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import topocomm
-from tests.processes.harness import on_ranks, raised, rank
-from tests.support import (
+from tests.support.gpus import to_gpus, to_host
+from tests.support.ranks import on_ranks, raised, rank
+from tests.support.values import (
     BFLOAT16,
     assert_results,
     assert_same_bits,
@@ -15,8 +16,6 @@ from tests.support import (
     left_to_right,
     noise,
     oracle,
-    to_gpus,
-    to_host,
     whole_numbers,
 )
 from topocomm.core import _native

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.processes.cases import placed
-from tests.processes.harness import alone, die, on_ranks, raised
-from tests.support import ANY, assert_same_bits, hold_stream, to_gpus, to_host, whole_numbers
+from tests.support.cases import placed
+from tests.support.commands import ANY
+from tests.support.gpus import hold_stream, to_gpus, to_host
+from tests.support.ranks import alone, die, on_ranks, raised
+from tests.support.values import assert_same_bits, whole_numbers
 
 
 def sleep_with_the_gil(seconds):

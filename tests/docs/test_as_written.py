@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes.harness import free_port
-from tests.support import ROOT, run, succeeded
+from tests.support.commands import ROOT, run, succeeded
+from tests.support.ranks import free_port
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 

@@ -6,7 +6,7 @@ import pytest
 import typer.main
 
 import topocomm
-from tests.support import ROOT
+from tests.support.commands import ROOT
 from topocomm import cli, kv
 from topocomm.kv import nn
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.support import command, succeeded, tuner_of
+from tests.support.commands import command, succeeded
+from tests.support.measurements import entry_of
 from topocomm import kv
 
 HERE = Path(__file__).parent
@@ -30,14 +31,15 @@ def test_a_topology_opens_whole():
 def test_tuning_results_are_found_and_open_whole():
     document = stored("tuning-1.json")
     with topocomm.Communicator(["cpu"] * 2) as comm:
-        entry = tuner_of(comm).entry
+        entry = entry_of(comm)
     document["key"] |= {name: entry.key[name] for name in ("processor", "cores")}
     assert entry.key == document["key"]
     entry.path.parent.mkdir(exist_ok=True)
     entry.path.write_text(json.dumps(document))
     for candidate in (each for row in document["rows"] for each in row["candidates"]):
-        candidate |= {"protocol": None, "blocks": None, "wire": "exact"}
-    assert entry.read().to_dict() == {name: document[name] for name in ("partial", "rows")}
+        candidate |= {"protocol": None, "blocks": None, "wire": "exact", "graph_time_us": None}
+    rows = [row | {"host_us": None} for row in document["rows"]]
+    assert entry.read().to_dict() == {"partial": document["partial"], "fruitless": [], "rows": rows}
     with topocomm.Communicator(["cpu"] * 2) as comm:
         assert comm.explain(4096).to_dict()["choice"]["time_us"] == document["rows"][0]["candidates"][0]["time_us"]
 

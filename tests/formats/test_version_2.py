@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.formats import history_of_a_store
-from tests.kv.servers import addresses, running
+from tests.support.servers import addresses, running
 from topocomm import kv
 
 HERE = Path(__file__).parent

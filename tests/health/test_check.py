@@ -7,38 +7,19 @@ import time
 import pytest
 
 import topocomm
-from tests.processes import cases
-from tests.processes.harness import Job, on_ranks
-from tests.support import assert_results, to_gpus, whole_numbers
+from tests.support import cases
+from tests.support.health import FAULTS, in_one_process, watch_children
+from tests.support.ranks import Job, on_ranks
 from tools import vgpu
 from topocomm.health import link_probe
 from topocomm.health.child import Child, ChildFailedError, ChildSilentError
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
-FAULTS = {"drop": "delivers nothing", "corrupt": "gives wrong data", "hang": "hangs"}
 full = pytest.mark.full
 
 
-def _watch_children():
-    started = []
-    sys.addaudithook(lambda event, arguments: event == "subprocess.Popen" and started.append(arguments[1][-2]))
-    return started
-
-
-def in_one_process(gpus, times=2):
-    children = _watch_children()
-    for seed in range(times):
-        with topocomm.Communicator(gpus, timeout=20) as comm:
-            for count in (10, 30_000):
-                inputs = whole_numbers(len(gpus), count, seed=seed)
-                assert_results(comm.all_reduce(to_gpus(inputs, gpus)), [sum(inputs)] * len(gpus))
-            explained = comm.explain(40).to_dict()
-    children = [each for each in children if each.startswith("topocomm")]
-    return {"children": children, "timings": vgpu.calls()["cudaEventElapsedTime"], **explained}
-
-
 def in_processes():
-    children = _watch_children()
+    children = watch_children()
     with topocomm.init(timeout=20) as comm:
         cases.every_collective(comm, 3000)
         children = [each for each in children if each.startswith("topocomm")]

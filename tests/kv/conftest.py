@@ -2,7 +2,7 @@ import secrets
 
 import pytest
 
-from tests.kv.servers import running, variables
+from tests.support.servers import running, variables
 from topocomm import kv
 
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from tests.kv.servers import Relay, addresses, running
-from tests.processes.harness import alone, raised
-from tests.processes.namespaces import machines
+from tests.support.namespaces import machines
+from tests.support.ranks import alone, raised
+from tests.support.servers import Relay, addresses, running
 from topocomm import CollectiveTimeoutError, kv
 from topocomm.kv.servers import socket_owners
 

@@ -11,8 +11,8 @@ import pytest
 
 import topocomm
 from tests.kv.counting import WORKERS, worker
-from tests.processes.harness import Job, alone, die, on_ranks, raised, rank
-from tests.support import run, succeeded
+from tests.support.commands import run, succeeded
+from tests.support.ranks import Job, alone, die, on_ranks, raised, rank
 from topocomm import kv
 
 DEADLINE = time.monotonic() + 60

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import topocomm
-from tests.support import BFLOAT16, assert_same_bits, noise, whole_numbers
+from tests.support.values import BFLOAT16, assert_same_bits, noise, whole_numbers
 from topocomm import kv
 
 OPTIMIZERS = [

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.kv import training
-from tests.processes.harness import Job, alone, die, on_ranks, raised
-from tests.support import DTYPES, assert_same_bits, noise
+from tests.support.ranks import Job, alone, die, on_ranks, raised
+from tests.support.values import DTYPES, assert_same_bits, noise
 from topocomm import kv
 from topocomm.kv import checkpoint
 

@@ -7,9 +7,9 @@ import sys
 import numpy as np
 import pytest
 
-from tests.kv.servers import Server
-from tests.processes.harness import die, free_port, on_ranks, rank
-from tests.support import command, run
+from tests.support.commands import command, run
+from tests.support.ranks import die, free_port, on_ranks, rank
+from tests.support.servers import Server
 from topocomm import kv
 
 

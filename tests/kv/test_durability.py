@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.kv import training
-from tests.kv.servers import addresses, running
-from tests.processes.harness import raised
-from tests.support import command
+from tests.support.commands import command
+from tests.support.ranks import raised
+from tests.support.servers import addresses, running
 from topocomm import kv
 from topocomm.kv.servers import log, room
 from topocomm.kv.servers.messages import Message

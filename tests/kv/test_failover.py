@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from tests.kv import training
-from tests.kv.servers import Relay, Server, addresses, running, variables
-from tests.processes.harness import Job, alone, die, raised
-from tests.processes.namespaces import machines
+from tests.support.namespaces import machines
+from tests.support.ranks import Job, alone, die, raised
+from tests.support.servers import Relay, Server, addresses, running, variables
 from topocomm import PeerLostError, kv
 from topocomm.kv.servers.session import Session
 

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from tests.kv import training
-from tests.processes.harness import on_ranks
-from tests.support import assert_results, to_gpus, whole_numbers
+from tests.support.gpus import to_gpus
+from tests.support.ranks import on_ranks
+from tests.support.values import assert_results, whole_numbers
 from topocomm import kv
 from topocomm.kv import dense
 from topocomm.runtime import memory

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.kv import training
-from tests.support import noise
+from tests.support.values import noise
 from topocomm import kv
 
 

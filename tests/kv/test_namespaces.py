@@ -9,9 +9,9 @@ import time
 import numpy as np
 import pytest
 
-from tests.kv.servers import addresses, running
-from tests.processes.harness import Job, alone, die, free_port, on_ranks, raised, rank
-from tests.support import command, run, succeeded
+from tests.support.commands import command, run, succeeded
+from tests.support.ranks import Job, alone, die, free_port, on_ranks, raised, rank
+from tests.support.servers import addresses, running
 from topocomm import PeerLostError, kv
 from topocomm.bootstrap import launch_env
 

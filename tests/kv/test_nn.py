@@ -14,8 +14,8 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 from tests.kv.models import DIM, ROWS, WEIGHTS, assert_alike, batches, loss, pair, plain_steps
-from tests.kv.servers import addresses, running, variables
-from tests.support import ROOT, run, succeeded
+from tests.support.commands import ROOT, run, succeeded
+from tests.support.servers import addresses, running, variables
 from topocomm import kv
 from topocomm.kv.nn import Embedding, EmbeddingBag
 from topocomm.polling import poll

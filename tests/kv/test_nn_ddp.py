@@ -8,8 +8,8 @@ from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.kv.models import assert_alike, batches, loss, pair, plain_steps
-from tests.processes.harness import raised, rank
-from tests.pytorch.test_backend import job
+from tests.support.ranks import raised, rank
+from tests.support.torch_jobs import job
 from topocomm import kv
 
 

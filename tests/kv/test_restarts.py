@@ -7,8 +7,8 @@ import time
 import numpy as np
 import pytest
 
-from tests.processes.harness import die, on_ranks, rank
-from tests.support import run, succeeded
+from tests.support.commands import run, succeeded
+from tests.support.ranks import die, on_ranks, rank
 from topocomm import kv
 
 ONE = np.ones(1)

@@ -13,9 +13,9 @@ import pytest
 from pyarrow import flight
 
 from tests.kv import training
-from tests.kv.servers import addresses, running
-from tests.processes.harness import Job, alone, free_port, raised
-from tests.support import command
+from tests.support.commands import command
+from tests.support.ranks import Job, alone, free_port, raised
+from tests.support.servers import addresses, running
 from topocomm import CollectiveTimeoutError, kv
 from topocomm.kv.servers import messages
 from topocomm.kv.servers.channel import Channel

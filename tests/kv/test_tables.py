@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.kv import training
-from tests.processes.harness import Job, alone, on_ranks
-from tests.support import assert_same_bits, noise
+from tests.support.ranks import Job, alone, on_ranks
+from tests.support.values import assert_same_bits, noise
 from topocomm import kv
 
 IDS = st.lists(st.sampled_from([*range(150), 2**63, 2**64 - 1]), max_size=90)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.kv import training
-from tests.processes.harness import on_machines, on_ranks, raised
+from tests.support.ranks import on_machines, on_ranks, raised
 from tools import vgpu
 from topocomm import kv
 from topocomm.runtime import memory

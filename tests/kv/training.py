@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from tests.support import whole_numbers
+from tests.support.values import whole_numbers
 from topocomm.runtime import memory
 
 SHAPES = {"small": (3, 5), 7: (1,), "empty": (0, 2), "other": (70,), "large": (270_001,)}

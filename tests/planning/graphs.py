@@ -5,7 +5,7 @@ from itertools import combinations
 from hypothesis import strategies as st
 
 import topocomm
-from tests.support import matrix_text
+from tests.support.commands import matrix_text
 
 
 @st.composite

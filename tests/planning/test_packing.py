@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import topocomm
 from tests.planning.graphs import connected_lanes, load
-from tests.support import COLLECTIVES, matrix_text
+from tests.support.commands import matrix_text
+from tests.support.values import COLLECTIVES
 from topocomm.topology.presets import PRESETS
 
 DGX = topocomm.Topology.load("dgx1-v100")

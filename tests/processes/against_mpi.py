@@ -7,7 +7,7 @@ import numpy as np
 from mpi4py import MPI
 
 import topocomm
-from tests.support import COLLECTIVES, assert_same_bits, call_of, uneven_case
+from tests.support.values import COLLECTIVES, assert_same_bits, call_of, uneven_case
 
 WORLD = MPI.COMM_WORLD
 OPS = {"sum": MPI.SUM, "min": MPI.MIN, "max": MPI.MAX, "prod": MPI.PROD}

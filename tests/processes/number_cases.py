@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.processes.cases import placed
-from tests.support import assert_same_bits, left_to_right, noise
+from tests.support.cases import placed
+from tests.support.values import assert_same_bits, left_to_right, noise
 from topocomm import MismatchError
 
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.support import run, succeeded
+from tests.support.commands import run, succeeded
 
 
 @pytest.mark.parametrize(("machine", "size"), [(None, 20), pytest.param("bridged-pairs", 7, marks=pytest.mark.full)])

@@ -9,19 +9,12 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.processes import cases
-from tests.processes.cases import placed
-from tests.processes.harness import die, on_ranks, raised
-from tests.support import (
-    ANY,
-    COLLECTIVES,
-    assert_results,
-    assert_same_bits,
-    call_of,
-    hold_stream,
-    oracle,
-    whole_numbers,
-)
+from tests.support import cases
+from tests.support.cases import placed
+from tests.support.commands import ANY
+from tests.support.gpus import hold_stream
+from tests.support.ranks import die, on_ranks, raised
+from tests.support.values import COLLECTIVES, assert_results, assert_same_bits, call_of, oracle, whole_numbers
 from tools import vgpu
 
 pytestmark = pytest.mark.usefixtures("one_engine")

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.processes.cases import placed
-from tests.processes.harness import on_ranks, raised
-from tests.support import assert_same_bits, streams_on, whole_numbers
-from topocomm.api.base import world_of
+from tests.support.cases import placed
+from tests.support.gpus import streams_on
+from tests.support.ranks import on_ranks, raised
+from tests.support.values import assert_same_bits, whole_numbers
 from topocomm.api.process import init_with
-from topocomm.config import Config
+from topocomm.config import Agreement, Config
 from topocomm.polling import poll
 
 ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "TOPOCOMM_PROBE": "0", "TOPOCOMM_TUNE_BUDGET": "0"}
@@ -23,10 +23,9 @@ def deferring(algorithm="direct"):
     """Gives the communicator, and one on the hosts by which the ranks take turns."""
     import cupy
 
-    chosen = replace(Config.read(algorithm, timeout=100), replaces="nccl")
+    chosen = replace(Config.read(algorithm=algorithm, timeout=100), agreement=Agreement.DEFERRED)
     with topocomm.init("cpu", timeout=100) as hosts, init_with(chosen, "cuda", None) as comm:
         cupy.cuda.Device(comm.ordinal).use()
-        world_of(comm).group.start_nccl()
         yield comm, hosts
 
 

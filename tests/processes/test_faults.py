@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.processes.harness import Job, alone, die, on_ranks, raised, rank
-from tests.support import assert_same_bits, whole_numbers
+from tests.support.ranks import Job, alone, die, on_ranks, raised, rank
+from tests.support.values import assert_same_bits, whole_numbers
 
 # What rank 2 does while the others reduce float32[6], and what every rank is then told.
 MISTAKES = {

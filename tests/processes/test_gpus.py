@@ -5,21 +5,12 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.communicator.test_gpu_costs import ORDERING
-from tests.processes import cases
-from tests.processes.cases import placed
-from tests.processes.harness import die, on_ranks, raised
-from tests.support import (
-    ANY,
-    COLLECTIVES,
-    assert_results,
-    assert_same_bits,
-    call_of,
-    hold_stream,
-    oracle,
-    to_gpus,
-    whole_numbers,
-)
+from tests.support import cases
+from tests.support.cases import placed
+from tests.support.commands import ANY
+from tests.support.gpus import ORDERING, hold_stream, to_gpus
+from tests.support.ranks import die, on_ranks, raised
+from tests.support.values import COLLECTIVES, assert_results, assert_same_bits, call_of, oracle, whole_numbers
 from tools import vgpu
 from topocomm.planning.planner import SHAPES
 

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.processes import cases
-from tests.processes.harness import on_ranks, raised
-from tests.support import (
+from tests.support import cases
+from tests.support.gpus import watch_uncached_calls
+from tests.support.ranks import on_ranks, raised
+from tests.support.values import (
     COLLECTIVES,
     COMBINATIONS,
     HALVES,
@@ -21,7 +22,6 @@ from tests.support import (
     left_to_right,
     noise,
     oracle,
-    watch_uncached_calls,
     whole_numbers,
 )
 from topocomm.api.base import world_of

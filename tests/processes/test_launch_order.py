@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.processes.cases import placed
-from tests.processes.harness import alone, on_ranks, raised
-from tests.support import assert_same_bits, to_gpus, to_host, whole_numbers
+from tests.support.cases import placed
+from tests.support.gpus import ONE_QUEUE, to_gpus, to_host
+from tests.support.ranks import alone, on_ranks, raised
+from tests.support.values import assert_same_bits, whole_numbers
 from topocomm.api.base import world_of
 
 pytestmark = pytest.mark.usefixtures("one_engine")
-ONE_QUEUE = {"env": {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, "flags": ["--fault", "jitter:3"]}
 TIMEOUT = 30
 
 

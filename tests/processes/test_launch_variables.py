@@ -9,9 +9,9 @@ import sys
 import pytest
 
 import topocomm
-from tests.processes.harness import free_port, on_ranks, rank
-from tests.processes.test_launchers import LAUNCHERS, MPIRUN, PROGRAM
-from tests.support import ROOT, run, succeeded
+from tests.support.commands import ROOT, run, succeeded
+from tests.support.launchers import LAUNCHERS, MPIRUN, PROGRAM
+from tests.support.ranks import free_port, on_ranks, rank
 from topocomm import kv
 from topocomm.bootstrap import launch_env, network
 

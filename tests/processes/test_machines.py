@@ -12,12 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import topocomm
-from tests.processes import cases
-from tests.processes.cases import placed
-from tests.processes.harness import die, on_machines, raised
-from tests.processes.namespaces import machines
-from tests.processes.test_launchers import MPIRUN
-from tests.support import HALVES, assert_results, run, succeeded, whole_numbers
+from tests.support import cases
+from tests.support.cases import placed
+from tests.support.commands import run, succeeded
+from tests.support.launchers import MPIRUN
+from tests.support.namespaces import machines
+from tests.support.ranks import die, on_machines, raised
+from tests.support.values import HALVES, assert_results, whole_numbers
 from topocomm.collectives import Collective
 from topocomm.runtime.net import executor
 from topocomm.runtime.net.routes import Machines, Route

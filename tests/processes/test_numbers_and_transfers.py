@@ -5,10 +5,10 @@ import pytest
 
 import topocomm
 from tests.processes import number_cases, transfer_cases
-from tests.processes.cases import placed
-from tests.processes.harness import on_machines, on_ranks, raised
-from tests.processes.test_launch_order import ONE_QUEUE
-from tests.support import assert_same_bits, hold_stream, watch_uncached_calls, whole_numbers
+from tests.support.cases import placed
+from tests.support.gpus import ONE_QUEUE, hold_stream, watch_uncached_calls
+from tests.support.ranks import on_machines, on_ranks, raised
+from tests.support.values import assert_same_bits, whole_numbers
 
 TIMEOUT = 60
 # More than the scratch of a pair, so that a send cannot end before its receive has started.

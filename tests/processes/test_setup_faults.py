@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.processes.cases import placed
-from tests.processes.harness import die_at, on_ranks, raised, rank
+from tests.support.cases import placed
+from tests.support.ranks import die_at, on_ranks, raised, rank
 
 
 def timed(call, *arguments):

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.processes.harness import on_ranks, raised
-from tests.support import watch_uncached_calls
+from tests.support.gpus import watch_uncached_calls
+from tests.support.ranks import on_ranks, raised
 
 
 def two_mismatches():

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from tests.processes.cases import placed
-from tests.support import assert_same_bits, call_of, oracle, whole_numbers
+from tests.support.cases import placed
+from tests.support.values import assert_same_bits, call_of, oracle, whole_numbers
 from topocomm import MismatchError
 from topocomm.runtime.memory import fetch
 

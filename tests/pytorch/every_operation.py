@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from tests.pytorch.calls import Calls
+from tests.support.torch_calls import Calls
 from topocomm.integrations.pytorch.dispatch import BACKENDS
 
 

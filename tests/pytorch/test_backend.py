@@ -11,19 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp, _functional_collectives
 
-from tests.processes.harness import die, die_at, free_port, on_machines, on_ranks, raised, rank
-from tests.pytorch.calls import Calls, same
-
-CPU = torch.device("cpu")
-
-
-def job(function, ranks, *arguments, env=None, **keywords):
-    store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "TOPOCOMM": "1", "OMP_NUM_THREADS": "1"}
-    return on_ranks(function, ranks, *arguments, env={**store, "GLOO_SOCKET_IFNAME": "lo", **(env or {})}, **keywords)
-
-
-def gloo_calls(group=None):
-    return (group or dist.group.WORLD)._get_backend(CPU)._get_sequence_number_for_group()
+from tests.support.ranks import die, die_at, on_machines, raised, rank
+from tests.support.torch_calls import Calls, same
+from tests.support.torch_jobs import CPU, gloo_calls, job
 
 
 def every_operation(backend):

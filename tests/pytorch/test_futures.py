@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.processes.harness import raised, rank
-from tests.pytorch.test_backend import job
+from tests.support.ranks import raised, rank
+from tests.support.torch_jobs import job
 
 CASES = {}
 

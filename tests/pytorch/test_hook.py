@@ -6,8 +6,8 @@ import threading
 import pytest
 import torch.distributed as dist
 
-from tests.processes.test_launchers import MPIRUN
-from tests.support import run, succeeded
+from tests.support.commands import run, succeeded
+from tests.support.launchers import MPIRUN
 from topocomm.bootstrap.torch_store import name_job
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]

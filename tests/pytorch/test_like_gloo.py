@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp, _functional_collectives
 
-from tests.processes.harness import raised, rank
-from tests.pytorch.calls import ALL_GATHER, REDUCE_SCATTER
-from tests.pytorch.test_backend import gloo_calls, job
+from tests.support.ranks import raised, rank
+from tests.support.torch_calls import ALL_GATHER, REDUCE_SCATTER
+from tests.support.torch_jobs import gloo_calls, job
 
 SCRIPTS = {}
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.processes.harness import rank
-from tests.pytorch.test_backend import job
+from tests.support.ranks import rank
+from tests.support.torch_jobs import job
 
 
 def mixture(seed, steps):

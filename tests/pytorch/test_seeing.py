@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.processes.harness import rank
-from tests.pytorch.test_backend import job
-from tests.support import command, succeeded
+from tests.support.commands import command, succeeded
+from tests.support.ranks import rank
+from tests.support.torch_jobs import job
 
 
 def one_slow_rank():

@@ -12,8 +12,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.processes.harness import rank
-from tests.pytorch.test_backend import gloo_calls, job
+from tests.support.ranks import rank
+from tests.support.torch_jobs import gloo_calls, job
 
 
 class Net(nn.Module):

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 import topocomm
-from tests.support import COMBINATIONS
+from tests.support.values import COMBINATIONS
 from tools import cubins
 from tools.cubins import ARCHITECTURES
 from topocomm.runtime.arithmetic import COPYING, Arithmetic, choose

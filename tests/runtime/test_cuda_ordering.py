@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.support import assert_same_bits, oracle, to_gpus, to_host, tuner_of, whole_numbers
+from tests.support.gpus import to_gpus, to_host
+from tests.support.measurements import learn, row
+from tests.support.values import assert_same_bits, oracle, whole_numbers
 from topocomm.api.base import world_of
 from topocomm.collectives import Collective
 from topocomm.runtime.cuda import kernels, scratch_layout
@@ -19,7 +21,6 @@ from topocomm.schedule.placement import Placement
 from topocomm.schedule.staging import Staging
 from topocomm.tuning.candidates import Candidate
 from topocomm.tuning.measure import Case
-from topocomm.tuning.results import BY_TUNE, Row, Timing
 
 pytestmark = pytest.mark.usefixtures("one_engine")
 GPUS = [0, 1, 2, 4]
@@ -181,8 +182,7 @@ def test_the_cpus_of_two_sockets_reduce_in_two_levels(virtual, engine):
     inputs = whole_numbers(4, 30_001)
     with topocomm.Communicator(GPUS, engine=engine) as communicator:
         candidate = Candidate("ps", "in host memory, two levels", engine, chunk_bytes=16 << 10)
-        row = Row(Collective.ALL_REDUCE, 128 << 10, BY_TUNE, (Timing(candidate, 1, 1),))
-        tuner_of(communicator).selector.learn(row)
+        learn(communicator, row(128 << 10, candidate))
         assert_same_bits(to_host(communicator.all_reduce(to_gpus(inputs, GPUS))), [sum(inputs)] * 4)
         assert communicator.explain(128 << 10).to_dict()["choice"]["variant"] == candidate.variant
 

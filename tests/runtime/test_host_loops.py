@@ -4,7 +4,7 @@ import platform
 import numpy as np
 import pytest
 
-from tests.support import COMBINATIONS, HALVES, assert_same_bits, left_to_right, noise
+from tests.support.values import COMBINATIONS, HALVES, assert_same_bits, left_to_right, noise
 from topocomm import Communicator
 from topocomm.core import _native
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support import ROOT
+from tests.support.commands import ROOT
 
 # The names that Debian's Python has and conda-forge's builds of 3.11.0, 3.12 or 3.15 lack, and others of their age.
 NOT_IN_EVERY_PYTHON = {

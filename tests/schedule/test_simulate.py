@@ -1,7 +1,7 @@
 import pytest
 
 import topocomm
-from tests.support import COLLECTIVES
+from tests.support.values import COLLECTIVES
 from topocomm.prediction.chooser import chooser_for, demand_of
 from topocomm.prediction.costs import GpuCosts
 from topocomm.schedule.compiler import draft

@@ -5,7 +5,7 @@ from itertools import combinations, product
 import pytest
 
 import topocomm
-from tests.support import COLLECTIVES
+from tests.support.values import COLLECTIVES
 from topocomm.planning.planner import SHAPES
 from topocomm.schedule.compiler import draft
 from topocomm.schedule.placement import Placement

@@ -2,8 +2,8 @@ from itertools import combinations
 
 import pytest
 
-from tests.support import matrix_text
-from tests.topology.samples import load, matrix, with_lanes
+from tests.support.commands import matrix_text
+from tests.support.topologies import load, matrix, with_lanes
 from topocomm import Topology
 from topocomm.topology.link_faults import lost_lanes
 from topocomm.topology.machine import graph_of, layout_of

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import run, succeeded
+from tests.support.commands import run, succeeded
 from topocomm import Topology
 from topocomm.topology.layout import Gpu
 from topocomm.topology.readers import pci, sysfs

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.support import command, succeeded
-from tests.topology.samples import NCCL, load, matrix
+from tests.support.commands import command, succeeded
+from tests.support.topologies import NCCL, load, matrix
 
 PAIR = matrix(["X PHB", "PHB X"])
 BRIDGE = matrix(["X NV3", "NV3 X"], [0, 0])

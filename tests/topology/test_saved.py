@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.topology.samples import HWLOC, NCCL, SMI, load, machines
+from tests.support.topologies import HWLOC, NCCL, SMI, load, machines
 from topocomm import Topology, TopologyError
 from topocomm.cli.drawing import terminal
 from topocomm.topology.drawing import dot, picture

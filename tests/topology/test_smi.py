@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from tests.support import matrix_text
-from tests.topology.samples import SMI, SMI_MATRIX, load, matrix
+from tests.support.commands import matrix_text
+from tests.support.topologies import SMI, SMI_MATRIX, load, matrix
 from topocomm import TopologyError
 
 HEADER, *ROWS = SMI.split("\n\n")[0].splitlines()

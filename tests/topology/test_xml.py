@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.topology.samples import HWLOC, HWLOC_MATRIX, NCCL, NCCL_MATRIX, load
+from tests.support.topologies import HWLOC, HWLOC_MATRIX, NCCL, NCCL_MATRIX, load
 from topocomm import TopologyError
 
 

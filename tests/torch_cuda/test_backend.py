@@ -4,22 +4,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.processes.harness import die, on_machines, raised, rank
-from tests.pytorch.calls import ALL_GATHER, Calls, same
-from tests.pytorch.test_backend import job
+from tests.support.gpus import nccl_calls
+from tests.support.ranks import die, on_machines, raised, rank
+from tests.support.torch_calls import ALL_GATHER, same
+from tests.support.torch_jobs import job, join
 from tools import vgpu
-
-
-def join(backend="nccl", bind=False):
-    torch.cuda.set_device(device := torch.device("cuda", rank()))
-    dist.init_process_group(backend, device_id=device if bind else None)
-    return Calls(device)
-
-
-def nccl_calls():
-    return sum(
-        count for name, count in vgpu.calls().items() if name.startswith(("ncclAll", "ncclB", "ncclRe", "ncclSend"))
-    )
 
 
 def every_operation(backend, bind):

@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.processes.harness import raised, rank
-from tests.pytorch.calls import ALL_GATHER, REDUCE_SCATTER, same
-from tests.pytorch.test_backend import job
-from tests.torch_cuda.test_backend import join, nccl_calls
+from tests.support.gpus import nccl_calls
+from tests.support.ranks import raised, rank
+from tests.support.torch_calls import ALL_GATHER, REDUCE_SCATTER, same
+from tests.support.torch_jobs import job, join
 from tools import vgpu
 
 ONE_QUEUE = {"machine": "dgx1-v100", "env": {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, "flags": ["--fault", "jitter:3"]}

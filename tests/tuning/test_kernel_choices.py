@@ -2,20 +2,16 @@
 
 import json
 
-import numpy as np
 import pytest
 
 import topocomm
-from tests.processes.harness import alone
-from tests.support import assert_same_bits, command, succeeded, to_gpus, to_host, tuner_of, whole_numbers
-from tests.tuning.test_choices import row, store
-from topocomm.collectives import Collective
+from tests.support.commands import command, succeeded
+from tests.support.gpus import to_gpus, to_host
+from tests.support.values import assert_same_bits, whole_numbers
 from topocomm.core.structs import c
 from topocomm.runtime.executor import FUSED
 from topocomm.tuning import statistics
-from topocomm.tuning.candidates import NCCL, Candidate
-from topocomm.tuning.measure import Case
-from topocomm.tuning.online import REPEATS
+from topocomm.tuning.candidates import Candidate
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 UNPROBED = {"TOPOCOMM_PROBE": "0"}
@@ -34,46 +30,14 @@ def test_among_near_equal_times_the_fewest_blocks_win(half, quarter, chosen):
     assert statistics.choice(rounds, [USUAL], lambda each: each.blocks or 8) == USUAL._replace(blocks=chosen)
 
 
-def timed_in_a_job(gpus):
-    with topocomm.Communicator(gpus) as comm:
-        tuner_of(comm).budget = 100
-        for seed in range(REPEATS + 8):
-            values = whole_numbers(len(gpus), 16 << 10, seed=seed)
-            assert_same_bits(to_host(comm.all_reduce(to_gpus(values, gpus))), [sum(values)] * len(gpus))
-        return [each for each in comm.explain(64 << 10).to_dict()["candidates"] if each["origin"] == "measured"]
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("machine", "protocols"),
-    [("pcie-10", {"pull", "one-peer"}), ("hgx-h100", set())],
-    ids=["pcie", "nvlink"],
-)
-def test_a_job_times_each_protocol_that_suits_its_links_and_fewer_blocks(machine, protocols):
-    timed = alone(timed_in_a_job, [0, 1, 2], machine=machine, flags=["--timed"], env=UNPROBED)
-    assert {each["protocol"] for each in timed} == {None, "push", "low-latency", *protocols}
-    assert any(each["blocks"] for each in timed)
-
-
 @pytest.mark.full
 def test_tune_tries_other_numbers_of_blocks_and_stores_them():
     arguments = ("tune", "--gpus", "0,1,2", "-b", "64K", "-e", "64K", "--json")
     document = json.loads(succeeded(command(*arguments, machine="pcie-10", flags=["--timed"], env=UNPROBED)))
     candidates = document["rows"][0]["candidates"]
-    assert document["version"] == 2
+    assert document["version"] == 3
     assert {each["protocol"] for each in candidates} == {None, "push", "low-latency", "pull", "one-peer"}
     assert len({each["blocks"] for each in candidates}) > 1
-
-
-def test_a_measured_protocol_serves_in_a_graph_too(virtual, monkeypatch):
-    monkeypatch.setenv("TOPOCOMM_PROBE", "0")
-    with topocomm.Communicator([0, 1]) as comm:
-        store(comm, row(4096, NCCL, USUAL._replace(protocol="pull")))
-    with topocomm.Communicator([0, 1]) as comm:
-        selector = tuner_of(comm).selector
-        key = Case(Collective.ALL_REDUCE, "sum", 0, np.dtype(np.float32), 1024, 2).key(deterministic=False)
-        assert selector.choose(key).candidate == NCCL
-        assert selector.choose(key._replace(is_captured=True)).candidate.protocol == "pull"
 
 
 def test_a_table_too_long_for_shared_memory_is_pushed(cupy, one_engine, monkeypatch, caplog):

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 import topocomm
-from tests.processes import cases
-from tests.processes.cases import placed
-from tests.processes.harness import die, on_ranks, raised
-from tests.processes.namespaces import machines
-from tests.support import (
+from tests.support import cases
+from tests.support.cases import placed
+from tests.support.gpus import hold_stream, nccl_calls, to_gpus, to_host
+from tests.support.measurements import learn, row
+from tests.support.namespaces import machines
+from tests.support.ranks import die, on_ranks, raised
+from tests.support.values import (
     BFLOAT16,
     COLLECTIVES,
     COMBINATIONS,
@@ -18,30 +20,18 @@ from tests.support import (
     assert_results,
     assert_same_bits,
     call_of,
-    hold_stream,
     left_to_right,
     oracle,
-    to_gpus,
-    to_host,
-    tuner_of,
     uneven_case,
     whole_numbers,
 )
 from tools import vgpu
 from topocomm.api.base import world_of
-from topocomm.collectives import Collective
 from topocomm.core.structs import c
 from topocomm.runtime.executor import COPY, FUSED
 from topocomm.tuning.candidates import NCCL, Candidate
-from topocomm.tuning.results import BY_TUNE, Row, Timing
 
 GPUS = [0, 1, 2, 4]
-
-
-def nccl_calls():
-    return sum(
-        count for name, count in vgpu.calls().items() if name.startswith(("ncclAll", "ncclRe", "ncclB", "ncclSend"))
-    )
 
 
 @pytest.fixture
@@ -119,10 +109,7 @@ def test_calls_keep_their_order_from_one_path_to_another(cupy, virtual, monkeypa
     inputs = [each % 4 for each in whole_numbers(4, 4096)]
     arrays, expected = to_gpus(inputs, GPUS), [each.astype(np.float64) for each in inputs]
     with topocomm.Communicator(GPUS) as communicator:
-        for nbytes, candidate in paths.items():
-            tuner_of(communicator).selector.learn(
-                Row(Collective.ALL_REDUCE, nbytes, BY_TUNE, (Timing(candidate, 1, 1),))
-            )
+        learn(communicator, *(row(nbytes, *dict.fromkeys([each, NCCL])) for nbytes, each in paths.items()))
         virtual.reset_counters()
         # Every path follows every other, on the same memory, with nothing of the caller's to order them.
         for count in (256, 1024, 4096, 1024, 256, 4096, 256):

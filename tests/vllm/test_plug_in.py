@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 
-from tests.processes.harness import rank
-from tests.pytorch.calls import Calls, same
-from tests.pytorch.test_backend import gloo_calls, job
+from tests.support.ranks import rank
+from tests.support.torch_calls import Calls, same
+from tests.support.torch_jobs import gloo_calls, job
 from tools import vgpu
 
 ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}

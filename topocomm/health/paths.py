@@ -12,7 +12,7 @@ from topocomm.runtime.executor import COPY, FUSED, NCCL
 from topocomm.topology.layout import NVSWITCH, Pair, pair
 from topocomm.topology.machine import Topology, graph_of, layout_of, p2p_levels, without_peer_access
 from topocomm.tuning import candidates
-from topocomm.tuning.nccl_settings import LEVEL, InForce, NcclOptions
+from topocomm.tuning.nccl_settings import LEVEL, NcclOptions
 from topocomm.tuning.selector import Paths
 
 NAMES = {FUSED: "The fused engine", COPY: "The copy engine", NCCL: "NCCL"}
@@ -75,7 +75,8 @@ class Circumstances(NamedTuple):
     p2p_level: str | None
     engines: Sequence[str] = (FUSED, COPY)
     obstacle_to_nccl: str | None = None
-    in_force: InForce = InForce(None, True)
+    # The settings that an earlier group of these processes has given NCCL.
+    in_force: str | None = None
     # False if the topology was given, or NVML has not shown how far apart the GPUs are.
     knows_distances: bool = True
     # One process may go on to use NCCL on other GPUs, whose links nobody has tested.
@@ -149,7 +150,7 @@ def _nccl_options(config: Config, machine: Topology, given: Circumstances, healt
     channels = _CHANNELS_OVER_PCIE if len(graph.nvlink_islands()) > 1 else _CHANNELS_OVER_NVLINK
     # All the machines of a job must have the same channels, and all the processes of a machine the same level.
     may_set_channels = config.reach is Reach.JOB and not _CHANNEL_VARIABLES & given.variables.keys()
-    fixed = given.in_force.settings
+    fixed = given.in_force
     if fixed is None and (config.reach is Reach.SOME_RANKS or given.has_other_gpus):
         fixed = "" if config.reach is Reach.SOME_RANKS else safe.variant
     return NcclOptions(safe.variant, level, channels if may_set_channels else (), fixed)
@@ -170,6 +171,6 @@ def _risk_to_nccl(machine: Topology, given: Circumstances, health: MachineHealth
     if not health.failed_links:
         return None
     own = candidates.NCCL._replace(variant=options.safe if options.fixed is None else options.fixed)
-    level = given.p2p_level or (own.variables.get(LEVEL) if given.in_force.is_certain else None)
+    level = given.p2p_level or own.variables.get(LEVEL)
     is_safe = level is not None and P2P_LEVELS.index(level) <= _safe_level(machine, given, health)
     return None if is_safe else "it could use a link that has failed its test"

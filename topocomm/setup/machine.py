@@ -344,8 +344,8 @@ class GpuWorld(MachineWorld):
             no_nccl = "it gave wrong results when it was measured. Run `topocomm doctor`, and then `topocomm tune`"
         if not no_nccl or (options.safe and selector.nccl.variant):
             # Even if only the job's own NCCL calls will have them.
-            nccl_settings.apply(selector.nccl, self.setup.is_nccl_unstarted)
-        no_nccl = no_nccl or self._nccl.connect(bootstrap)
+            nccl_settings.apply(selector.nccl)
+        no_nccl = no_nccl or self._nccl.connect(bootstrap, tests_links=bool(options.safe))
         if no_nccl != selector.paths.no_nccl and bootstrap.rank == 0:
             logger().warning("NCCL is not used: %s.", no_nccl)
         selector.paths = replace(selector.paths, no_nccl=no_nccl)

@@ -24,7 +24,7 @@ from topocomm.topology.machine import Topology, from_dict, layout_of, without_pe
 from topocomm.topology.sources import Source
 from topocomm.tuning import nccl_settings, results
 from topocomm.tuning.cache import Entry
-from topocomm.tuning.nccl_settings import InForce, NcclOptions
+from topocomm.tuning.nccl_settings import NcclOptions
 from topocomm.tuning.results import Results
 from topocomm.tuning.selector import Paths
 
@@ -51,8 +51,6 @@ class Setup:
     p2p_level: str | None
     # Tells the group's traces from those of any other.
     token: str
-    # Whether NCCL will have the settings that this group gives it.
-    is_nccl_unstarted: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """For a process that builds the same group."""
@@ -82,8 +80,6 @@ def survey(
             "With CUDA_LAUNCH_BLOCKING=1, one process cannot drive several GPUs: the first launch would wait for a "
             "peer that has not been launched. Unset the variable, or use a process for each GPU."
         )
-    # First, as looking at the GPUs loads NCCL.
-    in_force = nccl_settings.in_force() if on_gpus else None
     own = {
         "choices": {
             "device": "cuda" if on_gpus else "cpu",
@@ -93,7 +89,7 @@ def survey(
             **{name: (on_gpus and getattr(config, name)) or None for name in ("engine", "protocol", "max_blocks")},
         },
         "settings": [config.probes, config.tune_budget, config.overrides(bool(on_gpus)), p2p_level()],
-        "nccl": in_force and [in_force, *Circumstances.of_this_environment()[:2]],
+        "nccl": [nccl_settings.in_force(), *Circumstances.of_this_environment()[:2]] if on_gpus else None,
         "has_one_queue": has_one_work_queue(),
         "token": secrets.token_hex(8),
         "cpus": sorted(os.sched_getaffinity(0)),
@@ -106,7 +102,7 @@ def survey(
     config = replace(config, probes=probes, tune_budget=budget)
     peers = [PeerInfo(*peer) for each in heard for peer in each["peers"]]
     placement = _place(bootstrap, bootstrap.size * len(ordinals), peers, topology, config)
-    paths, software, is_unstarted = Paths((HOST,), "the ranks are on the host"), {}, False
+    paths, software = Paths((HOST,), "the ranks are on the host"), {}
     if on_gpus:
         if (sharing := max(Counter(on_gpus).values())) > (config.max_blocks or sharing):
             raise ArgumentError(
@@ -117,11 +113,10 @@ def survey(
         placement, paths = _test(bootstrap, config, placement, peers, software, given)
         if (name := placement.topology.name) != "this machine":
             overrides.append(f"The topology {name} is in force.")
-        is_unstarted = given.in_force.is_certain
     paths = replace(paths, overrides=(*overrides, *paths.overrides))
     is_crowded = len({cpu for each in heard for cpu in each["cpus"]}) < bootstrap.size
     memory, token = heard[0]["memory"], heard[0]["token"]
-    return Setup(config, ordinals, peers, placement, paths, software, is_crowded, memory, level, token, is_unstarted)
+    return Setup(config, ordinals, peers, placement, paths, software, is_crowded, memory, level, token)
 
 
 def _circumstances(
@@ -129,15 +124,15 @@ def _circumstances(
 ) -> Circumstances:
     """If any rank has a variable of the user's, or has fixed its settings, that counts for all."""
     in_force, variables, levels = zip(*(each["nccl"] for each in heard), strict=True)
-    fixed, obstacle = {settings for settings, _ in in_force} - {None}, obstacle_to_nccl(peers)
-    if any(fixed) and len({settings for settings, _ in in_force}) > 1:
+    fixed, obstacle = set(in_force) - {None}, obstacle_to_nccl(peers)
+    if any(fixed) and len(set(in_force)) > 1:
         obstacle = "the ranks have started it with different settings"
     return Circumstances(
         {name: value for each in variables for name, value in each.items()},
         next(filter(None, levels), None),
         [FUSED] * bool(most_channels(ordinals)) + [COPY],
         obstacle,
-        InForce(min(fixed, default=None), all(is_certain for _, is_certain in in_force)),
+        min(fixed, default=None),
         knows_distances=machine.name == "this machine" and all(gpu.bus_id for gpu in layout_of(machine).gpus),
         has_other_gpus=len(heard) == 1 and len(set(ordinals)) < api.device_count(),
         has_one_work_queue=any(each["has_one_queue"] for each in heard),

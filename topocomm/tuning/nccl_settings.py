@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from topocomm import config
 from topocomm.collectives import Collective
-from topocomm.runtime.cuda import nccl
 from topocomm.tuning.candidates import NCCL, Candidate, Subject
 from topocomm.tuning.results import Results
 
@@ -81,26 +80,16 @@ def _winner(results: Results, best: Candidate, challengers: Iterable[Candidate])
     return best
 
 
-class InForce(NamedTuple):
-    """NCCL reads its variables once in a process. `settings` are None until topocomm has fixed them.
-
-    It `is_certain` that NCCL has those only if its library came into the process together with them.
-    """
-
-    settings: str | None
-    is_certain: bool
+_in_force: str | None = None
 
 
-_in_force: InForce | None = None
+def in_force() -> str | None:
+    """NCCL reads its variables once in a process. These are the settings that topocomm has fixed for it, if any."""
+    return _in_force
 
 
-def in_force() -> InForce:
-    return _in_force or InForce(None, not nccl.is_loaded())
-
-
-def apply(candidate: Candidate, is_certain: bool = False) -> None:
-    """Fixes this process's settings, unless that has been done."""
+def apply(candidate: Candidate) -> None:
     global _in_force
     if _in_force is None:
-        _in_force = InForce(candidate.variant, is_certain)
+        _in_force = candidate.variant
         config.set_nccl_variables(candidate.variables)

@@ -1,16 +1,19 @@
 """The NCCL executor. This starts NCCL's communicators; the C core makes the calls, and gives them a deadline."""
 
 import ctypes
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import product
 from typing import Any
+
+import numpy as np
 
 from topocomm.bootstrap.base import Bootstrap
 from topocomm.core.structs import array_of, c, point
 from topocomm.errors import DeviceError
+from topocomm.polling import poll
 from topocomm.runtime.arithmetic import COPYING
 from topocomm.runtime.cuda import api, kernels
 from topocomm.runtime.cuda.gpus import Gpus
@@ -19,7 +22,8 @@ from topocomm.runtime.regions import Region
 from topocomm.text import format_size
 
 _POLL_SECONDS = 0.1
-_LONGEST_START_SECONDS = 120.0
+_LONGEST_START_SECONDS, _HANG_SECONDS = 120.0, 10.0
+_TESTED_WORDS = 16 << 10
 # ncclDataType_t and ncclRedOp_t.
 _TYPES = {"i8": 0, "u8": 1, "i32": 2, "u32": 3, "i64": 4, "u64": 5, "f16": 6, "f32": 7, "f64": 8, "bf16": 9}
 _OPS, _AVERAGE = {"sum": 0, "prod": 1, "max": 2, "min": 3}, 4
@@ -39,14 +43,6 @@ def _library() -> Any:
         return ctypes.CDLL("libnccl.so.2") if nccl.available and nccl.get_version() else None
     except (DeviceError, ImportError, OSError, RuntimeError):
         return None
-
-
-def is_loaded() -> bool:
-    """Whether anything in this process may have started NCCL."""
-    try:
-        return bool(ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD))
-    except OSError:
-        return False
 
 
 def version() -> int | None:
@@ -73,7 +69,7 @@ class NcclExecutor(Executor):
             return f"NCCL's {combine} drops NaN"
         return None
 
-    def connect(self, bootstrap: Bootstrap) -> str | None:
+    def connect(self, bootstrap: Bootstrap, tests_links: bool) -> str | None:
         """Starts NCCL on all the ranks. Returns on all why it has not started, if so."""
         identity, makes_identity = _UniqueId(), bootstrap.rank == 0 and bootstrap.size > 1
         is_made = not makes_identity or not _library().ncclGetUniqueId(ctypes.byref(identity))
@@ -83,8 +79,12 @@ class NcclExecutor(Executor):
         for gpu, handle in zip(self._gpus.native, handles, strict=False):
             gpu.nccl = handle
         if problem := next(filter(None, bootstrap.all_gather(problem)), None):
+            problem = f"it did not start ({problem})"
+        elif tests_links and not all(bootstrap.all_gather(self._exchanges_correctly())):
+            problem = "it uses a link that has failed its test, as this program had started it before"
+        if problem:
             self.abort()
-        return problem and f"it did not start ({problem})"
+        return problem
 
     def abort(self) -> None:
         """Ends the communicators that the C core has not."""
@@ -125,6 +125,27 @@ class NcclExecutor(Executor):
             ("ncclGetErrorString", library)
         )
         return [], f"{describe(status[0]).decode() if status else f'no answer in {self._seconds:g} s'} on rank {rank}"
+
+    def _exchanges_correctly(self) -> bool:
+        """Every rank sends to every other. Nothing else can tell whether NCCL had read its variables before."""
+        cupy, library, size, made = api.cupy(), _library(), self._size, list[Any]()
+        words = np.arange(size * size * _TESTED_WORDS, dtype=np.int32).reshape(size, size, -1)
+        for rank, ordinal in self._gpus.devices.items():
+            with api.guarded("testing NCCL", ordinal):
+                made.append((cupy.asarray(words[rank]), cupy.asarray(-words[rank])))
+                cupy.cuda.get_current_stream().synchronize()
+        library.ncclGroupStart()
+        for gpu, arrays in zip(self._gpus.native, made, strict=True):
+            for peer, (call, array) in product(
+                range(size), zip((library.ncclSend, library.ncclRecv), arrays, strict=True)
+            ):
+                address, comm, stream = map(ctypes.c_void_p, (array[peer].data.ptr, gpu.nccl, gpu.side_stream))
+                call(address, ctypes.c_size_t(_TESTED_WORDS), _TYPES["i32"], peer, comm, stream)
+        streams = [api.stream_of(gpu.side_stream) for gpu in self._gpus.native]
+        if library.ncclGroupEnd() or not poll(lambda: all(each.done for each in streams), _HANG_SECONDS):
+            self.abort()
+            return False
+        return all((got.get() == words[:, rank]).all() for rank, (_, got) in zip(self._gpus.devices, made, strict=True))
 
     def _stage(
         self, launches: Any, key: CallKey, regions: list[Region], streams: Sequence[int]

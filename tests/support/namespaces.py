@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support import ROOT
+from tests.support.commands import ROOT
 
 
 def _ip(*words):

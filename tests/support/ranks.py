@@ -16,7 +16,7 @@ import threading
 import time
 import traceback
 
-from tests.support import run, succeeded
+from tests.support.commands import run, succeeded
 from tools import vgpu
 
 

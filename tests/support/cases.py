@@ -6,7 +6,7 @@ import random
 import numpy as np
 
 import topocomm
-from tests.support import (
+from tests.support.values import (
     COLLECTIVES,
     COMBINATIONS,
     assert_results,

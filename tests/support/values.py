@@ -1,28 +1,14 @@
-"""Data, oracles and commands that several test files use."""
+"""Data that differs by rank and position, and the right results by NumPy alone."""
 
-import io
-import os
-import subprocess
-import sys
-import tempfile
-from contextlib import redirect_stderr, redirect_stdout
 from functools import reduce
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import pytest
 
-from tools import vgpu
-from topocomm import cli
-from topocomm.api.base import world_of
 from topocomm.collectives import Collective
 from topocomm.runtime import memory
 from topocomm.runtime.arithmetic import OPS, TYPE_NAMES, named_type
 
-ROOT = Path(__file__).parents[1]
-# The machine of a test that needs no particular one. None is the real GPUs, or those that pytest was launched on.
-ANY = None if vgpu.has_real_gpu() or vgpu.session.VARIABLE in os.environ else "dgx1-v100"
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 HALVES = (np.dtype(np.float16), BFLOAT16)
 DTYPES = list(map(named_type, TYPE_NAMES))
@@ -118,87 +104,6 @@ def assert_within_wire_bound(actual, inputs, op, wire, narrowings):
     bound += (np.abs(expected) + bound) * float(limits.eps) / 2 + float(limits.smallest_subnormal) / 2
     errors = np.abs(actual.astype(np.float64) - expected)
     assert (errors <= bound).all(), f"{np.max(errors / bound):.3f} times the bound at {np.argmax(errors / bound)}"
-
-
-def to_gpus(arrays, devices):
-    return [memory.place(array, device) for array, device in zip(arrays, devices, strict=True)]
-
-
-def to_host(arrays):
-    return [memory.fetch(array) for array in arrays]
-
-
-def streams_on(devices):
-    import cupy
-
-    streams = []
-    for device in devices:
-        with cupy.cuda.Device(device):
-            streams.append(cupy.cuda.Stream(non_blocking=True))
-    return streams
-
-
-def hold_stream():
-    """Keeps CuPy's current stream busy until the first element of the returned array is set."""
-    import cupy
-
-    flag = np.frombuffer(cupy.cuda.alloc_pinned_memory(4), np.int32, 1)
-    flag[0] = 0
-    source = 'extern "C" __global__ void hold(volatile int *is_free) { while (!*is_free); }'
-    cupy.RawKernel(source, "hold")((1,), (1,), (np.uint64(flag.ctypes.data),))
-    return flag
-
-
-def tuner_of(communicator):
-    return world_of(communicator).machine_group.tuner
-
-
-def watch_uncached_calls(communicator):
-    """A list that grows by one whenever the C core hands a call to Python."""
-    group, seen = world_of(communicator).group, []
-    in_python = group.call
-    group.call = lambda *arguments: seen.append(arguments[0]) or in_python(*arguments)
-    return seen
-
-
-def run(*command, machine=None, flags=(), env=None, stdin=None, timeout=300, cwd=ROOT, prefix=()):
-    """Runs `PREFIX python COMMAND`, on the virtual GPUs of `machine` if one is named."""
-    python = [*map(str, prefix), sys.executable, *map(str, command)]
-    if machine is not None:
-        python = [sys.executable, "-m", "tools.vgpu", "--machine", str(machine), *flags, "--", *python]
-    environment = {**os.environ, **(env or {})}
-    with tempfile.TemporaryDirectory() as cache:
-        # Verdicts on a broken machine must not reach the cache that the other tests share.
-        if "--fault" in flags and Path(environment["TOPOCOMM_CACHE_DIR"]).name != "cache":
-            environment["TOPOCOMM_CACHE_DIR"] = cache
-        return subprocess.run(
-            python, cwd=cwd, env=environment, input=stdin, capture_output=True, text=True, timeout=timeout
-        )
-
-
-def command(*arguments, **keywords):
-    """Runs `topocomm`: in this process, which is quicker, unless a keyword of `run` asks for one of its own."""
-    if keywords:
-        return run("-m", "topocomm", *arguments, **keywords)
-    stdout, stderr = io.StringIO(), io.StringIO()
-    with redirect_stdout(stdout), redirect_stderr(stderr), pytest.raises(SystemExit) as ended:
-        cli.main([str(each) for each in arguments])
-    return subprocess.CompletedProcess(arguments, ended.value.code, stdout.getvalue(), stderr.getvalue())
-
-
-def succeeded(process):
-    assert process.returncode == 0, process.stdout + process.stderr
-    return process.stdout
-
-
-def matrix_text(lanes):
-    """What nvidia-smi prints for these NVLink lane counts."""
-    names = [f"GPU{gpu}" for gpu in range(len(lanes))]
-    rows = [
-        [names[i], *("X" if i == j else f"NV{count}" if count else "SYS" for j, count in enumerate(row))]
-        for i, row in enumerate(lanes)
-    ]
-    return "\n".join("\t".join(row) for row in [["", *names], *rows]) + "\n"
 
 
 COLLECTIVES = [str(each) for each in Collective]

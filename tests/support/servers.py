@@ -8,7 +8,7 @@ import sys
 import threading
 from contextlib import contextmanager, suppress
 
-from tests.support import ROOT
+from tests.support.commands import ROOT
 
 
 class Server:

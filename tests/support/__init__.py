@@ -1,0 +1,1 @@
+"""What tests of several folders share. No test imports another."""
