@@ -19,7 +19,7 @@ from topocomm.config import Config, Reach
 from topocomm.devices import Device, parse_devices
 from topocomm.errors import TopocommError
 from topocomm.group import mistakes, replays
-from topocomm.group.validation import shape_and_type
+from topocomm.group.arguments import shape_and_type
 from topocomm.group.work import Work
 from topocomm.group.world import World
 from topocomm.setup import machine

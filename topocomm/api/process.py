@@ -30,7 +30,7 @@ from topocomm.config import Config
 from topocomm.devices import Device
 from topocomm.errors import ArgumentError, TopocommError
 from topocomm.group import mistakes
-from topocomm.group.validation import shape_and_type
+from topocomm.group.arguments import shape_and_type
 from topocomm.group.work import CompositeWork, Work
 from topocomm.group.world import World
 from topocomm.setup import cluster, machine

@@ -86,7 +86,7 @@ class Transfers:
             self._copier.order(message.stream, self._buffers.streams([message.view.array], stream)[0])
 
     def _checked(self, array: Any, stream: Any, is_output: bool) -> Message:
-        return Message(*self._world.group.validator.check_transfer(array, stream, is_output))
+        return Message(*self._world.group.reader.check_transfer(array, stream, is_output))
 
     def _send_to_self(self, message: Message) -> Work[Any]:
         if self._waiting:

@@ -1,7 +1,7 @@
 """The C core's Python face, built from binding/ and src/."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
 # An address, the number of elements, (extent, stride, ...) unless they are adjacent and in order, and staging memory.
 _Region = tuple[int, int, tuple[int, ...], int]
@@ -84,6 +84,25 @@ def anonymous_file() -> int:
 
 def prefer_numa_node(address: int, nbytes: int, node: int, /) -> bool: ...
 
+# An array as Python has converted it: its address, shape, type, item size, alignment, device, whether it is writable,
+# and its layout. binding.h has the fields.
+ConvertedArray = tuple[int, tuple[int, ...], int, int, int, int, bool, int]
+
+class Converter(Protocol):
+    """A position counts the local ranks' inputs, and then their outputs."""
+
+    def output(self, rank: int, shape: tuple[int, ...], /) -> ConvertedArray:
+        """That of a local rank, whose result has this shape."""
+
+    def share_memory(self, first: int, second: int, /) -> bool:
+        """For two positions, of which one has a strided array."""
+
+    def refuse(self, rule: str, first: int, second: int, /) -> NoReturn:
+        """binding/rules.h has the rules' names, and the positions that break them."""
+
+def refusal_of_memory(array: ConvertedArray, device: int, is_output: bool, /) -> str | None:
+    """The rule that keeps a rank on that device from using the array, if any."""
+
 class Dispatcher:
     """Makes the calls of one group. `config` is the address of a `GroupConfig`.
 
@@ -106,6 +125,30 @@ class Dispatcher:
         /,
     ) -> Any:
         """A public collective, by the cache or else by `group.call`. `forced` is a `Prepared` to use instead."""
+
+    def parse_inputs(
+        self,
+        converter: Converter,
+        collective: int,
+        root: int,
+        inputs: list[ConvertedArray],
+        has_only_output: bool,
+        counts: object,
+        /,
+    ) -> tuple[bytes, bytes]:
+        """As 64-bit integers: the rows of each segment that it knows, and any length on which the ranks must agree."""
+
+    def parse_outputs(
+        self,
+        converter: Converter,
+        collective: int,
+        root: int,
+        inputs: list[ConvertedArray],
+        has_only_output: bool,
+        rows: bytes,
+        /,
+    ) -> tuple[bytes, int, int]:
+        """Whether the call uses the array at each position, the message's bytes, and its size class."""
 
     def launch(
         self,

@@ -22,9 +22,9 @@ from topocomm.core import _native
 from topocomm.core.structs import c, point
 from topocomm.errors import DeviceError, PeerLostError, TopocommError
 from topocomm.group import description, replays, usage
+from topocomm.group.arguments import Arguments, Call, Reader
 from topocomm.group.number_calls import NumberCall, has_numbers
 from topocomm.group.progress import Progress
-from topocomm.group.validation import Call, Validator
 from topocomm.group.work import CompositeWork, Work
 from topocomm.runtime import records, scalars
 from topocomm.runtime.arithmetic import COPYING, named_type
@@ -74,7 +74,7 @@ class Group:
         self.size: int = native.size
         local = range(native.first_local, native.first_local + native.local_count)
         self.devices: Mapping[int, int | None] = dict(zip(local, members.buffers.devices, strict=True))
-        self.validator = Validator(
+        self.reader = Reader(
             members.buffers,
             local[0],
             [members.names[rank] for rank in local],
@@ -97,6 +97,7 @@ class Group:
             self.dispatcher = progress.dispatcher = _native.Dispatcher(ctypes.addressof(native), self, Work, progress)
         except OSError as error:
             raise members.state.failure or DeviceError(f"Setting up: {error}. Raise `ulimit -u` and `-v`.") from None
+        self.reader.dispatcher = self.dispatcher
         selector.on_change = self._forget
         # For the C core, and for measuring.
         self.raise_error, self.check_failure = progress.raise_error, progress.check_failure
@@ -116,16 +117,16 @@ class Group:
     ) -> Any:
         """Checks a call, selects and prepares it, launches it, and caches it."""
         collective = _COLLECTIVES[code]
-        if not self._name and has_numbers(collective, arrays, out, counts, self.validator.takes_lists):
+        if not self._name and has_numbers(collective, arrays, out, counts, self.reader.takes_lists):
             return self._call_on_numbers(collective, op, root, arrays, out, stream, bool(async_op))
         with self._telling_peers_of_errors(collective):
-            call = self.validator.check_inputs(collective, op, root, arrays, out, counts, stream)
-        if len(call.rows) < self.size**2 and collective is Collective.ALL_TO_ALL:
-            call.rows = array.array("q", exchanged_rows or self._exchange_rows(call)).tolist()
+            arguments = Arguments(self.reader, collective, op, root, arrays, out, counts, stream)
+        call = arguments.call
+        if collective is Collective.ALL_TO_ALL and len(call.rows) < _LENGTH_BYTES * self.size**2:
+            call.rows = exchanged_rows or self._exchange_rows(call)
         with self._telling_peers_of_errors(collective):
-            self.validator.check_outputs(call)
-        key = call.key._replace(is_in_heap=self.dispatcher.are_in_heap(call.regions))
-        key = key._replace(size_class=self.members.native.sole_size_class or key.size_class)
+            arguments.read_outputs()
+        key = call.key
         prepared = self._chosen.get(key) or self._choose(key, call)
         regions, staged = call.regions, None
         if prepared.stage and any(each.axes for each in regions):
@@ -140,8 +141,8 @@ class Group:
         if not collective.splits and not collective.concatenates:
             result = arrays if out is None else out
         else:
-            result = call.results[0] if not self.members.native.takes_lists else call.results if out is None else out
-        return Work(self.progress, 0 if key.is_captured else ticket, result, call.arrays) if async_op else result
+            result = arguments.results[0] if not self.reader.takes_lists else arguments.results if out is None else out
+        return Work(self.progress, 0 if key.is_captured else ticket, result, arguments.arrays) if async_op else result
 
     def barrier(self, async_op: bool = False) -> Work[None] | None:
         ticket = self._agree(self._barrier, async_op)
@@ -215,7 +216,7 @@ class Group:
         self, collective: Collective, op: Any, root: Any, given: Any, out: Any, stream: Any, is_async: bool
     ) -> Any:
         with self._telling_peers_of_errors(collective):
-            call = NumberCall.checked(self.validator, collective, op, root, given, out, stream)
+            call = NumberCall.checked(self.reader, collective, op, root, given, out, stream)
             packed = call.packed() if len(self.devices) < self.size else None
         works, every = ([], None) if packed is None else self._gather_on_hosts(packed, call.shown, is_async)
 
@@ -234,9 +235,9 @@ class Group:
         source, target = from_numpy(np.frombuffer(own, np.uint8)), from_numpy(np.empty(self.size * len(own), np.uint8))
         size_class = _native.size_class(target.size, source.size)
         key = CallKey(Collective.ALL_GATHER, "sum", None, records.BYTE, COPYING, size_class, shown=shown)
-        call = Call(key, source.shape, [len(own)] * self.size, False, [0], (), source, None, [source, target])
-        call.nbytes = target.size
         regions = [Region(each.address, each.size) for each in (source, target)]
+        rows = bytes(array.array("q", [len(own)] * self.size))
+        call = Call(key, source.shape, rows, False, [0], target.size, regions, [source, target])
         ticket = self._launch(self._chosen.get(key) or self._choose(key, call), call, regions, call.views, is_async)
         return [Work(self.progress, ticket, None, ())], target.array
 
@@ -311,11 +312,11 @@ class Group:
             self._prepared[key] = description.agreement(self._fields(key) | {"counts": "a list"})
         if not key.shown:
             self.dispatcher.remember(key.numbers(), False, self._prepared[key])
-        return self.dispatcher.exchange(self._prepared[key], call.shape, bytes(array.array("q", call.rows)))
+        return self.dispatcher.exchange(self._prepared[key], call.shape, call.rows)
 
     def _launch(self, prepared: Prepared, call: Call, regions: list[Region], kept: object, is_async: bool) -> int:
-        rows, flags = bytes(array.array("q", call.rows)), (call.has_counts, is_async, call.key.is_captured)
-        return self.dispatcher.launch(prepared, call.shape, rows, regions, call.streams, kept, *flags)
+        flags = call.has_counts, is_async, call.key.is_captured
+        return self.dispatcher.launch(prepared, call.shape, call.rows, regions, call.streams, kept, *flags)
 
     def _agree(self, prepared: Prepared, is_async: bool = False) -> int:
         nothing, streams = [Region()] * (2 * len(self.devices)), [0] * len(self.devices)

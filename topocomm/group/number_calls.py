@@ -12,8 +12,8 @@ import numpy as np
 from topocomm.collectives import Collective
 from topocomm.errors import ArgumentError, MismatchError, TopocommError
 from topocomm.group import mistakes
+from topocomm.group.arguments import Reader
 from topocomm.group.description import NUMBER, UNCHANGED
-from topocomm.group.validation import Validator
 from topocomm.runtime import scalars
 from topocomm.runtime.arrays import View
 from topocomm.runtime.executor import Shown
@@ -43,7 +43,7 @@ class NumberCall:
     collective: Collective
     op: str
     root: int | None
-    validator: Validator
+    reader: Reader
     given: Sequence[Any]
     # What this process adds to those of the others. In a scatter, that is a number for each rank.
     own: list[Any]
@@ -52,17 +52,17 @@ class NumberCall:
 
     @classmethod
     def checked(
-        cls, validator: Validator, collective: Collective, op: Any, root: Any, given: Any, out: Any, stream: Any
+        cls, reader: Reader, collective: Collective, op: Any, root: Any, given: Any, out: Any, stream: Any
     ) -> "NumberCall":
         mistakes.check_op_and_root(collective, op, root)
-        root = checked_root(root, validator.size) if collective.rooted else None
+        root = checked_root(root, reader.size) if collective.rooted else None
         if stream is not None:
             raise ArgumentError("stream= is for arrays on GPUs. Numbers stay on the host, so leave it out.")
-        given = validator.listed("arrays", given, may_be_one=False)
-        if collective is Collective.SCATTER and not validator.takes_lists:
-            own = _to_scatter(given[0], validator.size) if root in validator.ranks else [False] * validator.size
+        given = reader.listed("arrays", given, may_be_one=False)
+        if collective is Collective.SCATTER and not reader.takes_lists:
+            own = _to_scatter(given[0], reader.size) if root in reader.ranks else [False] * reader.size
         elif collective is Collective.BROADCAST:
-            own = [each if rank == root else False for rank, each in zip(validator.ranks, given, strict=True)]
+            own = [each if rank == root else False for rank, each in zip(reader.ranks, given, strict=True)]
         else:
             own = list(given)
         if any(each is None for each in own):
@@ -71,11 +71,11 @@ class NumberCall:
         for each in own if collective.reduces else ():
             scalars.check_op(each, op)
         outputs: list[View | None] = [None] * len(given)
-        shape = (validator.size,) if collective.concatenates else ()
-        for position, each in enumerate(() if out is None else validator.listed_outputs(collective, root, out)):
-            if collective.receives(validator.ranks[position], root):
-                outputs[position] = validator.output_on_host(each, position, shape)
-        return cls(collective, op, root, validator, given, own, out, outputs)
+        shape = (reader.size,) if collective.concatenates else ()
+        for position, each in enumerate(() if out is None else reader.listed_outputs(collective, root, out)):
+            if collective.receives(reader.ranks[position], root):
+                outputs[position] = reader.output_on_host(each, position, shape)
+        return cls(collective, op, root, reader, given, own, out, outputs)
 
     @property
     def shown(self) -> Shown:
@@ -97,14 +97,14 @@ class NumberCall:
         for output, result in zip(self.outputs, results, strict=True):
             if output:
                 HostFlat().of(output, output.dtype)[...] = result
-        if self.validator.takes_lists:
+        if self.reader.takes_lists:
             return results if self.out is None else self.out
         return results[0] if self.out is None or results[0] is None else self.out
 
     def _results(self, numbers: Sequence[Any]) -> list[Any]:
-        collective, root, ranks = self.collective, self.root, self.validator.ranks
+        collective, root, ranks = self.collective, self.root, self.reader.ranks
         if collective is Collective.SCATTER:
-            first = 0 if self.validator.takes_lists else (root or 0) * self.validator.size
+            first = 0 if self.reader.takes_lists else (root or 0) * self.reader.size
             return [numbers[first + rank] for rank in ranks]
         if collective is Collective.BROADCAST:
             return [numbers[root or 0]] * len(ranks)

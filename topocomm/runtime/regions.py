@@ -66,10 +66,12 @@ def extent(view: View) -> tuple[int, int]:
     return low, low + sum(map(abs, reaches)) + view.dtype.itemsize
 
 
-def same_elements(one: View, other: View) -> bool:
-    return one.address == other.address and all(
-        length == 1 or ours == theirs
-        for length, ours, theirs in zip(one.shape, one.strides, other.strides, strict=True)
+def layout(view: View) -> tuple[int, ...]:
+    """The strides that matter. There are none if the array is dense."""
+    return (
+        ()
+        if view.dense
+        else tuple(stride for length, stride in zip(view.shape, view.strides, strict=True) if length != 1)
     )
 
 
@@ -108,9 +110,5 @@ def _share(one: np.ndarray[Any, Any], other: np.ndarray[Any, Any]) -> bool:
         return True
 
 
-def is_aligned(view: View) -> bool:
-    itemsize = view.dtype.itemsize
-    return view.address % itemsize == 0 and (
-        view.dense
-        or all(length == 1 or stride % itemsize == 0 for length, stride in zip(view.shape, view.strides, strict=True))
-    )
+def has_aligned_strides(view: View) -> bool:
+    return view.dense or all(stride % view.dtype.itemsize == 0 for stride in layout(view))

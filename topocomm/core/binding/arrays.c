@@ -80,28 +80,28 @@ static long number_of(PyObject *value) {
     return number;
 }
 
-static bool read_type(PyObject *dtype, DenseArray *array) {
+static bool read_type(PyObject *dtype, ParsedArray *array) {
     static LastLookup latest;
     if (!dtype || !look_up(element_types, dtype, &latest)) return false;
     array->type = latest.numbers[0], array->itemsize = latest.numbers[1];
     return true;
 }
 
-static bool read_shape(PyObject *shape, DenseArray *array) {
+static bool read_shape(PyObject *shape, ParsedArray *array) {
     if (!shape || !PyTuple_Check(shape) || PyTuple_GET_SIZE(shape) > MOST_READ_AXES) return false;
     array->axes = PyTuple_GET_SIZE(shape);
     for (int axis = 0; axis < array->axes; axis++) array->shape[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, axis));
     return true;
 }
 
-static bool read_numpy(const NumpyArray *object, DenseArray *array) {
+static bool read_numpy(const NumpyArray *object, ParsedArray *array) {
     if (!(object->flags & C_CONTIGUOUS) || object->axes > MOST_READ_AXES) return false;
     array->address = object->data, array->axes = object->axes, array->device = -1, array->is_writable = object->flags & WRITEABLE;
     for (int axis = 0; axis < array->axes; axis++) array->shape[axis] = object->shape[axis];
     return read_type(object->dtype, array);
 }
 
-static bool read_cupy(PyObject *object, DenseArray *array) {
+static bool read_cupy(PyObject *object, ParsedArray *array) {
     PyObject *data = get(object, &data_of), *shape = data ? get(object, &shape_of) : NULL;
     PyObject *dtype = shape ? get(object, &dtype_of) : NULL;
     const bool is_read = read_type(dtype, array) && read_shape(shape, array) && number_of(get(object, &contiguity_of)) == 1;
@@ -112,7 +112,7 @@ static bool read_cupy(PyObject *object, DenseArray *array) {
 }
 
 /* Takes over the reference to a tuple of address, shape, type and device. */
-static bool read_tuple(PyObject *found, DenseArray *array) {
+static bool read_tuple(PyObject *found, ParsedArray *array) {
     const bool is_read = found && PyTuple_Check(found) && read_shape(PyTuple_GET_ITEM(found, 1), array) &&
                          read_type(PyTuple_GET_ITEM(found, 2), array);
     if (is_read) array->address = PyLong_AsVoidPtr(PyTuple_GET_ITEM(found, 0)), array->device = PyLong_AsLong(PyTuple_GET_ITEM(found, 3));
@@ -121,7 +121,7 @@ static bool read_tuple(PyObject *found, DenseArray *array) {
     return is_read && !PyErr_Occurred();
 }
 
-bool read_dense_array(PyObject *object, DenseArray *array) {
+bool read_dense_array(PyObject *object, ParsedArray *array) {
     PyObject *library = library_of(object);
     if (!library) return false;
     PyObject *reader = PyTuple_GET_ITEM(library, 0);

@@ -63,19 +63,25 @@ void set_shape(Call *call, const Py_ssize_t *shape, int axes);
 const Prepared *prepared_of(PyObject *object);
 
 PyObject *cached_call(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
+PyObject *parse_inputs(PyObject *self, PyObject *arguments);
+PyObject *parse_outputs(PyObject *self, PyObject *arguments);
+PyObject *refusal_of_memory(PyObject *module, PyObject *arguments);
 
-enum { MOST_READ_AXES = 16 };
+/* NumPy's limit. */
+enum { MOST_READ_AXES = 64 };
 
-/* An array whose elements are adjacent and in order. */
 typedef struct {
     char *address;
-    Py_ssize_t shape[MOST_READ_AXES], count;
+    Py_ssize_t count;
     int axes, type, itemsize, device; /* The device is -1 for the host. */
     bool is_writable, is_tensor;
-} DenseArray;
+    /* Only if Python has converted it. Arrays with the same strides have the same layout, which is 0 if they are dense. */
+    int alignment, layout;
+    Py_ssize_t shape[MOST_READ_AXES];
+} ParsedArray;
 
 /* These give false, with no exception, for whatever they leave to Python. */
-bool read_dense_array(PyObject *object, DenseArray *array);
+bool read_dense_array(PyObject *object, ParsedArray *array);
 /* `chosen` is a stream, or None for the current one of the array's library. */
 bool read_stream(PyObject *chosen, PyObject *array, int device, void **stream);
 bool read_op(PyObject *name, int *op);

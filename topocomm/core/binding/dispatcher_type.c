@@ -241,6 +241,8 @@ static void destroy(PyObject *self) {
 
 static PyMethodDef methods[] = {
     {"call", (PyCFunction)(void *)cached_call, METH_FASTCALL, NULL},
+    {"parse_inputs", parse_inputs, METH_VARARGS, NULL},
+    {"parse_outputs", parse_outputs, METH_VARARGS, NULL},
     {"launch", launch, METH_VARARGS, NULL},
     {"exchange", exchange_bytes, METH_VARARGS, NULL},
     {"remember", remember, METH_VARARGS, NULL},

@@ -147,6 +147,7 @@ static PyObject *prefer_numa_node(PyObject *Py_UNUSED(module), PyObject *argumen
 }
 
 static PyMethodDef methods[] = {
+    {"refusal_of_memory", refusal_of_memory, METH_VARARGS, NULL},
     {"address_of", address_of, METH_O, NULL},
     {"read_dlpack", read_dlpack, METH_O, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
