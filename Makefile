@@ -10,7 +10,8 @@ NCCL := nvidia-nccl-cu$${extra\#cuda}
 TORCH_CUDA := $(VENV)/torch-cuda
 TORCH_VERSIONS ?= 2.8 2.11 2.14 2.16
 VLLM := $(VENV)/vllm
-PACKAGE := pyproject.toml $(wildcard topocomm/core/*.h topocomm/core/src/* topocomm/core/binding/*)
+C_CORE := $(wildcard topocomm/core/*.h topocomm/core/src/* topocomm/core/binding/*)
+PACKAGE := pyproject.toml $(C_CORE)
 
 .PHONY: bench gpu-check test test-full test-torch-cuda test-torch-versions test-vllm check venv
 
@@ -53,6 +54,7 @@ test-vllm: $(VLLM)/installed
 check: venv
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(C_CORE)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tools import vgpu
+from topocomm.runtime.cuda import nccl
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -41,6 +42,12 @@ def one_engine(monkeypatch):
     """For a test of one engine, the fused one unless it names another. No other path or self-test comes between."""
     for name, value in {"TOPOCOMM_ENGINE": "fused", "TOPOCOMM_PROBE": "0"}.items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def without_nccl(monkeypatch):
+    """For a test of topocomm's own paths in this process. The model then chooses among them."""
+    monkeypatch.setattr(nccl, "version", lambda: None)
 
 
 def pytest_configure(config):

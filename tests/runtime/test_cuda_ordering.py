@@ -181,7 +181,7 @@ def test_flags_that_come_round_again_do_not_pass_for_new(virtual, monkeypatch, r
 def test_the_cpus_of_two_sockets_reduce_in_two_levels(virtual, engine):
     inputs = whole_numbers(4, 30_001)
     with topocomm.Communicator(GPUS, engine=engine) as communicator:
-        candidate = Candidate("ps", "in host memory, two levels", engine, chunk_bytes=16 << 10)
+        candidate = Candidate("ps", "in host memory, two levels", engine, piece_bytes=16 << 10)
         learn(communicator, row(128 << 10, candidate))
         assert_same_bits(to_host(communicator.all_reduce(to_gpus(inputs, GPUS))), [sum(inputs)] * 4)
         assert communicator.explain(128 << 10).to_dict()["choice"]["variant"] == candidate.variant

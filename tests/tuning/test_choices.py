@@ -94,14 +94,14 @@ def test_a_stored_chunk_size_and_a_partial_run_are_read():
     entry.path.write_text(json.dumps({**head, "partial": ["reduce"], "rows": rows}))
     timing |= {"protocol": None, "blocks": None, "wire": "exact", "graph_time_us": None}
     assert entry.read().to_dict() == {"partial": ["reduce"], "fruitless": [], "rows": [rows[0] | {"host_us": None}]}
-    assert choice(4096)["choice"]["name"] == "ring, chunks of 2 KiB"
+    assert choice(4096)["choice"]["name"] == "ring, pieces of 2 KiB"
 
 
 @given(st.data())
 def test_no_damage_to_the_file_stops_a_job(data):
     comm = on_host(2)
     entry_of(comm).path.unlink(missing_ok=True)
-    store(comm, row(4096, RING._replace(chunk_bytes=1024), SERVER))
+    store(comm, row(4096, RING._replace(piece_bytes=1024), SERVER))
     text = entry_of(comm).path.read_bytes()
     start = data.draw(st.integers(0, len(text)))
     filler = data.draw(st.sampled_from([b"", b"\0" * 9, b"\xff", b"-", b"null", b"1e999", b"9" * 30, b"[]", b'"']))

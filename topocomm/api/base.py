@@ -32,7 +32,7 @@ class BaseCommunicator(Advising):
     @property
     def topology(self) -> Topology:
         """The GPUs and links that the plans are made for."""
-        return self._world.machine_group.selector.programs.placement.topology
+        return self._world.topology
 
     def explain(self, nbytes: int, collective: str = "all_reduce", *, root: int = 0) -> Explanation:
         """The path that a float32 call of this size takes, why, and the times of all the candidates."""

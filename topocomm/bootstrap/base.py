@@ -19,10 +19,10 @@ _LONGEST_SILENCE_SECONDS = 30.0
 
 
 class Bootstrap(ABC):
-    """It has a rank for each process. `names` are those processes' ranks in the job, by which errors call them."""
+    """It has a rank for each process. `global_ranks` are their ranks in the job, by which errors call them."""
 
-    def __init__(self, rank: int, size: int, timeout: float, names: Sequence[int] | None = None) -> None:
-        self.rank, self.size, self.timeout, self.names = rank, size, timeout, list(names or range(size))
+    def __init__(self, rank: int, size: int, timeout: float, global_ranks: Sequence[int] | None = None) -> None:
+        self.rank, self.size, self.timeout, self.global_ranks = rank, size, timeout, list(global_ranks or range(size))
         self.extension = 0.0
 
     @abstractmethod

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from topocomm.bootstrap import launch_env
 from topocomm.bootstrap.launch_env import Job
-from topocomm.bootstrap.network import Network, Transfers
+from topocomm.bootstrap.network import NetworkBootstrap, Transfers
 from topocomm.bootstrap.torch_store import StoreBootstrap, name_job
 from topocomm.errors import CollectiveTimeoutError, DeviceError, PeerLostError, TopocommError
 from topocomm.text import printable
@@ -41,12 +41,14 @@ def from_environment(found: Job, timeout: float) -> "TorchNetwork | None":
     return TorchNetwork(dist.PrefixStore(call.job, store), found.rank, range(found.size), timeout, with_nccl=True)
 
 
-def if_all_connect(store: Any, rank: int, names: Sequence[int], timeout: float, with_nccl: bool) -> "TorchNetwork":
+def if_all_connect(
+    store: Any, rank: int, global_ranks: Sequence[int], timeout: float, with_nccl: bool
+) -> "TorchNetwork":
     """For a job that may never have needed gloo. If that cannot connect, every rank soon raises `DeviceError`."""
-    bootstrap, network, problem = StoreBootstrap(store, rank, len(names), timeout), None, None
+    bootstrap, network, problem = StoreBootstrap(store, rank, len(global_ranks), timeout), None, None
     bootstrap.all_gather("here")
     try:
-        network = TorchNetwork(store, rank, names, min(timeout, _CONNECT_SECONDS), with_nccl)
+        network = TorchNetwork(store, rank, global_ranks, min(timeout, _CONNECT_SECONDS), with_nccl)
         network.timeout = timeout
     except TopocommError as error:
         problem = _first_line(error.__cause__)
@@ -55,11 +57,11 @@ def if_all_connect(store: Any, rank: int, names: Sequence[int], timeout: float, 
     return network
 
 
-class TorchNetwork(Network):
+class TorchNetwork(NetworkBootstrap):
     """No other group may use `store`."""
 
-    def __init__(self, store: Any, rank: int, names: Sequence[int], timeout: float, with_nccl: bool) -> None:
-        super().__init__(rank, size := len(names), timeout, names)
+    def __init__(self, store: Any, rank: int, global_ranks: Sequence[int], timeout: float, with_nccl: bool) -> None:
+        super().__init__(rank, size := len(global_ranks), timeout, global_ranks)
         self._store, self._with_nccl = store, with_nccl
         self._nccl: Any = None
         try:
@@ -78,7 +80,7 @@ class TorchNetwork(Network):
             for peer, work in works:  # noqa: B007
                 work.wait(timedelta(seconds=max(0.002, deadline - time.monotonic())))
         except RuntimeError as error:
-            raise _translated(error, f"Rank {self.names[peer]}, on another machine,", self.timeout) from None
+            raise _translated(error, f"Rank {self.global_ranks[peer]}, on another machine,", self.timeout) from None
 
     def between_gpus(self, device: int) -> Callable[[Transfers, Transfers], None] | None:
         if not self._with_nccl or not dist.is_nccl_available():
@@ -116,7 +118,7 @@ class TorchNetwork(Network):
             return None
         store = dist.PrefixStore(name, self._store)
         return TorchNetwork(
-            store, ranks.index(self.rank), [self.names[rank] for rank in ranks], self.timeout, self._with_nccl
+            store, ranks.index(self.rank), [self.global_ranks[rank] for rank in ranks], self.timeout, self._with_nccl
         )
 
     def close(self, has_failed: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import mpi4py.run
 from mpi4py import MPI
 
-from topocomm.bootstrap.network import Network, Transfers
+from topocomm.bootstrap.network import NetworkBootstrap, Transfers
 from topocomm.errors import CollectiveTimeoutError, PeerLostError
 from topocomm.polling import poll
 from topocomm.text import plural
@@ -27,11 +27,11 @@ def from_world(timeout: float) -> "MpiNetwork":
     return MpiNetwork(copy, timeout)
 
 
-class MpiNetwork(Network):
+class MpiNetwork(NetworkBootstrap):
     """Whether an MPI takes device memory cannot be asked in any portable way, so it never gets any."""
 
-    def __init__(self, communicator: Any, timeout: float, names: Sequence[int] | None = None) -> None:
-        super().__init__(communicator.Get_rank(), communicator.Get_size(), timeout, names)
+    def __init__(self, communicator: Any, timeout: float, global_ranks: Sequence[int] | None = None) -> None:
+        super().__init__(communicator.Get_rank(), communicator.Get_size(), timeout, global_ranks)
         self._communicator = communicator
 
     def exchange(self, sends: Transfers, receives: Transfers, tag: int = 0) -> None:
@@ -44,7 +44,7 @@ class MpiNetwork(Network):
             ]
             if poll(partial(MPI.Request.Testall, [request for _, request in started]), self.timeout, _BUSY_SECONDS):
                 return
-            late = sorted({self.names[peer] for peer, request in started if not request.Test()})
+            late = sorted({self.global_ranks[peer] for peer, request in started if not request.Test()})
         except MPI.Exception as error:
             raise PeerLostError(f"Another machine is lost. The outputs are undefined. ({error})") from None
         # MPI may still write to them.
@@ -56,7 +56,7 @@ class MpiNetwork(Network):
 
     def split(self, ranks: Sequence[int] | None, name: str) -> "MpiNetwork | None":
         part = self._communicator.Split(ranks[0] if ranks else MPI.UNDEFINED, ranks.index(self.rank) if ranks else 0)
-        return MpiNetwork(part, self.timeout, [self.names[rank] for rank in ranks]) if ranks else None
+        return MpiNetwork(part, self.timeout, [self.global_ranks[rank] for rank in ranks]) if ranks else None
 
     def close(self, has_failed: bool) -> None:
         if has_failed:

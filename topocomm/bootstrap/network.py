@@ -23,7 +23,7 @@ ROLL_CALL_SECONDS = 3.0
 _roll_calls: dict[str, bool] = {}
 
 
-class Network(Bootstrap):
+class NetworkBootstrap(Bootstrap):
     """A bootstrap that stays open, and carries the collectives' data too."""
 
     @abstractmethod
@@ -35,7 +35,7 @@ class Network(Bootstrap):
         return None
 
     @abstractmethod
-    def split(self, ranks: Sequence[int] | None, name: str) -> "Network | None":
+    def split(self, ranks: Sequence[int] | None, name: str) -> "NetworkBootstrap | None":
         """Every rank must call it, with the ranks of its own part, or None."""
 
     @abstractmethod
@@ -57,7 +57,7 @@ class Network(Bootstrap):
         return [row.tobytes() for row in every]
 
 
-def network_of(job: Job, key: str, timeout: float) -> Network | None:
+def network_of(job: Job, key: str, timeout: float) -> NetworkBootstrap | None:
     """The engine that joins a job's machines, or None if its ranks are all on this one. All of them must ask."""
     if job.size == 1 or (job.local_size == job.size and not job.is_spread):
         return None

@@ -47,7 +47,7 @@ class SharedState:
     """Every process makes the same reservations in the same order, and then calls `map`."""
 
     def __init__(self, bootstrap: Bootstrap) -> None:
-        self.process, self.process_count, self.names = bootstrap.rank, bootstrap.size, bootstrap.names
+        self.process, self.process_count, self.global_ranks = bootstrap.rank, bootstrap.size, bootstrap.global_ranks
         # The locks have a file of their own, because closing any descriptor of a file drops them.
         files = bootstrap.share_files(3) if bootstrap.size > 1 else []
         self._file, locks, self.heap_file = files or (-1, -1, -1)
@@ -79,16 +79,16 @@ class SharedState:
         self.native.launch_bits[: self.process_count] = range(self.process_count)
         self.native.statuses = self.address + c.SharedHeader.statuses.offset
         calls = (c.LastCall * self.process_count).from_address(self.address + self._last_calls_offset)
-        self._last_calls = dict(zip(self.names, calls, strict=True))
+        self._last_calls = dict(zip(self.global_ranks, calls, strict=True))
         self.native.last_call = ctypes.addressof(calls[self.process])
 
-    def of_pair(self, offset: int, names: Iterable[int]) -> "SharedState":
+    def of_pair(self, offset: int, global_ranks: Iterable[int]) -> "SharedState":
         """A state by which two of the processes fail without the others. It takes `HEADER_BYTES` at the offset."""
         part = copy.copy(self)
         part.native, part.has_raised = c.State.from_buffer_copy(self.native), False
         part._address, part.native.shared = ctypes.addressof(part.native), self.address + offset
         part._header = c.SharedHeader.from_address(part.native.shared)
-        part._last_calls = {name: self._last_calls[name] for name in sorted(names)}
+        part._last_calls = {name: self._last_calls[name] for name in sorted(global_ranks)}
         return part
 
     def share_last_calls(self, wider: "SharedState") -> None:
@@ -114,7 +114,7 @@ class SharedState:
         """
         # The lock lasts as long as the mapping that it is in.
         self._wider, self.native.launch_lock = wider, wider.native.launch_lock
-        bits = [wider.native.launch_bits[wider.names.index(name)] for name in self.names]
+        bits = [wider.native.launch_bits[wider.global_ranks.index(name)] for name in self.global_ranks]
         self.native.launch_bits[: self.process_count] = bits
 
     def set_timeout(self, seconds: float) -> None:
@@ -143,11 +143,11 @@ class SharedState:
         """For while these set up another communicator."""
         # In this order, since a process may close and end at any moment.
         if lost := [each for each in processes if not self.is_alive(each) and self._header.statuses[each] == c.OPEN]:
-            who = plural("rank", (self.names[each] for each in lost))
+            who = plural("rank", (self.global_ranks[each] for each in lost))
             raise self.fail(PeerLostError(f"Setting up: {who} ended."))
 
     def who(self, bits: int) -> str:
-        return plural("rank", (name for process, name in enumerate(self.names) if bits >> process & 1))
+        return plural("rank", (name for process, name in enumerate(self.global_ranks) if bits >> process & 1))
 
     def fail(self, error: TopocommError) -> TopocommError:
         """Fails the communicator on every rank. Returns the first failure, which may be another rank's."""

@@ -51,10 +51,10 @@ class UnixBootstrap(Bootstrap):
         rank: int,
         size: int,
         timeout: float,
-        names: Sequence[int] | None = None,
+        global_ranks: Sequence[int] | None = None,
         check_alive: Callable[[], None] = lambda: None,
     ) -> None:
-        super().__init__(rank, size, timeout, names)
+        super().__init__(rank, size, timeout, global_ranks)
         self._address, self._check_alive = address_of(key), check_alive
         self._links: dict[int, socket.socket] = {}
         self._strangers: list[socket.socket] = []
@@ -73,11 +73,11 @@ class UnixBootstrap(Bootstrap):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if lack := lack_of_resources(error):
-            error = _Reported(type(lack).__name__, f"Rank {self.names[self.rank]}: {lack}")
+            error = _Reported(type(lack).__name__, f"Rank {self.global_ranks[self.rank]}: {lack}")
             self._connect_with_spares()
         report = None
         if isinstance(error, TopocommError):
-            text = str(error) if isinstance(error, _Reported) else f"Rank {self.names[self.rank]}: {error}"
+            text = str(error) if isinstance(error, _Reported) else f"Rank {self.global_ranks[self.rank]}: {error}"
             report = {"error": [getattr(error, "kind", type(error).__name__), text]}
         for link in (*self._links.values(), *self._strangers):
             _close(link, report)
@@ -240,11 +240,11 @@ class UnixBootstrap(Bootstrap):
         started, has_warned, is_relayed = time.monotonic(), False, self.rank and self._links
         while not is_over():
             self._raise_for_the_dead()
-            waited, who = time.monotonic() - started, plural("rank", (self.names[rank] for rank in absent()))
+            waited, who = time.monotonic() - started, plural("rank", (self.global_ranks[rank] for rank in absent()))
             if waited > self.timeout + (_GRACE_SECONDS if is_relayed else 0):
                 raise CollectiveTimeoutError(f"Setting up: {who} did not come in {self.timeout:g} s.")
             if waited > max(warning_after(self.timeout), self.extension) and not has_warned and not is_relayed:
-                has_warned, own = True, self.names[self.rank]
+                has_warned, own = True, self.global_ranks[self.rank]
                 logger().warning("Rank %d has waited %.3g s for %s to set up the communicator.", own, waited, who)
 
     def _collect(self, ranks: Iterable[int]) -> dict[int, dict[str, Any]]:
@@ -274,7 +274,7 @@ class UnixBootstrap(Bootstrap):
         return message
 
     def _lost(self, rank: int) -> TopocommError:
-        return self.unanimous(PeerLostError(f"Setting up: rank {self.names[rank]} has ended."))
+        return self.unanimous(PeerLostError(f"Setting up: rank {self.global_ranks[rank]} has ended."))
 
 
 class _RollCall(UnixBootstrap):

@@ -52,7 +52,7 @@ def run(
             for line in _comment(text):
                 say(line)
 
-        if "nccl" in benches and (why := benches["nccl"].world.machine_group.selector.paths.no_nccl):
+        if "nccl" in benches and (why := benches["nccl"].world.obstacle_to_nccl):
             if len(benches) == 1:
                 raise ArgumentError(f"NCCL cannot be timed: {why}.")
             if first.is_reporter:

@@ -20,8 +20,8 @@ enum { AGREE_ONLY = 0, TILES = 1, ROUNDS = 2, KERNEL = 3, NCCL = 4, CALLBACK = 5
 /* One GPU's part of a prepared call. */
 typedef struct {
     void *run, *write, *move, *hand_over; /* Kernels. */
-    void *run_short;          /* One that is compiled for the shapes of these tables' steps, or null. */
-    const char *tables;       /* One for each rank on the GPU. The first launch copies them to `device_tables`. */
+    void *run_short;                      /* One that is compiled for the shapes of these tables' steps, or null. */
+    const char *tables;                   /* One for each rank on the GPU. The first launch copies them to `device_tables`. */
     char *device_tables;
     const int *arrays;   /* The arrays that the tables know, each as buffer * ranks + rank. */
     const int *segments; /* The segments that they know. */
@@ -34,9 +34,9 @@ typedef struct Prepared {
     unsigned long long signature; /* The ranks compare this, mixed with the shape. */
     const char *description;      /* JSON, for the error if they differ. */
     const char *name;
-    const char *trace_fields;       /* JSON members for its events. Null if it is neither traced nor counted. */
+    const char *trace_fields;        /* JSON members for its events. Null if it is neither traced nor counted. */
     unsigned long long calls, bytes; /* That it has served. */
-    int pieces, channels;  /* A call takes more pieces if a segment's slice would exceed `slice_limit` grains. */
+    int pieces, channels;            /* A call takes more pieces if a segment's slice would exceed `slice_limit` grains. */
     long long slice_limit;
     const struct Prepared *zero_copy; /* Serves instead if every rank's arrays come from `empty`. */
     const struct Prepared *exact;     /* Serves instead of a narrow wire below LEAST_NARROW_BYTES. */
@@ -138,8 +138,8 @@ typedef struct {
     int node, number, threads;          /* `node` counts those of this process. */
 } ProxyConfig;
 
-/* A notice is what a process tells the others about its call. Its scratch follows it. */
-enum { NOTICE_BYTES = 3072, TINY_OFFSET = 32 };
+/* A call header is what a process tells the others about its call. Its scratch follows it. */
+enum { CALL_HEADER_BYTES = 3072, TINY_OFFSET = 32 };
 
 /* One rank's part of a call log: see src/call_log.h. A word has the number of its call at the top, and then a hash of
  * the call. */
@@ -161,8 +161,8 @@ typedef struct {
     int size, first_local, local_count;
     int takes_lists; /* A call has an array for each rank, and threads take turns. */
     int is_crowded;  /* There are more ranks than cores, so spinning would only keep the awaited one from running. */
-    /* Processes that share memory have two notices each, for even and odd calls, `half` bytes apart. */
-    char *notices;
+    /* Processes that share memory have two call headers each, for even and odd calls, `half` bytes apart. */
+    char *call_headers;
     long long half;
     const int *processes; /* Of each rank. */
     int agreement;

@@ -33,7 +33,7 @@ def _fields(body: str) -> Iterator[tuple[str, Any]]:
 
 for _header in ("table.h", "dispatch.h"):
     _text = re.sub(r"/\*.*?\*/", "", files(__package__).joinpath(_header).read_text(), flags=re.DOTALL)
-    for _name, _value in re.findall(r"\b([A-Z_]+) = (-?\d+)(?=,| })", _text):
+    for _name, _value in re.findall(r"\b([A-Z_]+) = (-?\d+)(?=,|\s*})", _text):
         setattr(c, _name, int(_value))
     for _body, _name in re.findall(r"typedef struct \w* ?{(.*?)} (\w+);", _text, flags=re.DOTALL):
         setattr(c, _name, type(_name, (ctypes.Structure,), {"_fields_": list(_fields(_body))}))

@@ -45,9 +45,9 @@ typedef struct {
     int shakes_hands_first; /* Before its first round, rather than beside it. */
     int is_sender;          /* Of a pair. It waits only until the receiver has started the call before. */
     int wire;
-    int dma_count;              /* The last so many steps are a copy engine's, and `step_count` leaves them out. */
-    unsigned long long request; /* Where this rank asks its NUMA node's threads to take part, or 0. */
-    unsigned long long buffers[2]; /* The first low-latency buffer of the rank's GPU, and of its host or 0. */
+    int dma_count;                     /* The last so many steps are a copy engine's, and `step_count` leaves them out. */
+    unsigned long long request;        /* Where this rank asks its NUMA node's threads to take part, or 0. */
+    unsigned long long buffers[2];     /* The first low-latency buffer of the rank's GPU, and of its host or 0. */
     unsigned long long late_handshake; /* Its place in host memory, or 0: see kernels/handshake.cuh. */
 } Table;
 
@@ -57,7 +57,7 @@ typedef struct {
     short stage;
     unsigned short position; /* Among the chunks, and alike on every rank. It spreads small ones over the warps.
                               * For a copy engine's step, the number of its stream. */
-    int first_operand; /* Its sources, then its targets. */
+    int first_operand;       /* Its sources, then its targets. */
     int source_count, target_count;
     short divisor;
     short is_read_later; /* Of a copy engine's step: another step reads its target. */

@@ -15,7 +15,7 @@ from topocomm.runtime import arithmetic, records, regions
 from topocomm.runtime.arithmetic import DType
 from topocomm.runtime.arrays import View
 from topocomm.runtime.buffers import Buffers
-from topocomm.runtime.executor import CODES, CallKey, Shown
+from topocomm.runtime.executor import CODES, CallFields, CallKey
 from topocomm.runtime.regions import Region
 from topocomm.text import checked_root, counted, whole_number
 
@@ -68,17 +68,17 @@ class Arguments:
         self._for_core = (CODES[collective], root or 0, list(map(self._converted, self._inputs)), self._has_only_output)
         rows, length = reader.dispatcher.parse_inputs(self, *self._for_core, self._counts)
         shape, dtype = (*array.array("q", length), *self._inputs[0].shape[1:]), self._inputs[0].dtype
-        shown: Shown = ()
+        own_fields: CallFields = ()
         if records.is_structured(dtype):
             if collective.reduces:
                 raise ArgumentTypeError(
                     f'A structured array cannot be reduced. Reduce each field, as in comm.{collective}(a["x"]).'
                 )
-            shown = ("type", records.layout(dtype)), (IN_BYTES, True)
+            own_fields = ("type", records.layout(dtype)), (IN_BYTES, True)
             shape, dtype = records.shape_in_bytes(shape, dtype), records.BYTE
         chosen = arithmetic.choose(dtype, op, reader.deterministic) if collective.reduces else arithmetic.COPYING
         op, is_captured = str(op) if collective.reduces else "sum", reader.buffers.are_captured(streams)
-        key = CallKey(collective, op, root, dtype, chosen, 0, False, is_captured, shown)
+        key = CallKey(collective, op, root, dtype, chosen, 0, False, is_captured, own_fields)
         self.call = Call(key, shape, rows, counts is not None, streams)
 
     @property
@@ -91,9 +91,9 @@ class Arguments:
         is_used, call.nbytes, size_class = reader.dispatcher.parse_outputs(self, *self._for_core, call.rows)
         call.views = views = [each if used else None for each, used in zip(self._views, is_used, strict=True)]
         for position, view in enumerate(views):
-            if view and (not view.dense or call.key.shown):
+            if view and (not view.dense or call.key.own_fields):
                 refusals.check_unusual(self._name(position), view, is_output=position >= len(self.arrays))
-        if call.key.shown:
+        if call.key.own_fields:
             views = [view and records.as_bytes(view) for view in views]
         # Other processes cannot know this one's order of memory.
         call.regions = regions.regions_of(views, any_order=self._is_whole and len(self.arrays) == reader.size)
@@ -123,7 +123,7 @@ class Arguments:
             raise refusals.of_output(self._name(first), view, self._result)
         if rule in ("wrong device", "read-only", "unaligned"):
             raise refusals.of_memory(rule, self._name(first), view, reader.buffers.devices[rank], reader.takes_lists)
-        who = reader.ranks[rank], reader.names[rank], reader.size
+        who = reader.ranks[rank], reader.global_ranks[rank], reader.size
         raise refusals.of_inputs(rule, self._collective, self._inputs, first, self._counts, *who)
 
     @property
@@ -136,9 +136,8 @@ class Arguments:
 
     def _name(self, position: int) -> str:
         rank = position % len(self.arrays)
-        return (
-            f"rank {self._reader.names[rank]}'s {'array' if self._views[position] is self._inputs[rank] else 'output'}"
-        )
+        role = "array" if self._views[position] is self._inputs[rank] else "output"
+        return f"rank {self._reader.global_ranks[rank]}'s {role}"
 
     def _converted(self, view: View) -> "_native.ConvertedArray":
         kind, layout = (
@@ -148,7 +147,7 @@ class Arguments:
 
 
 class Reader:
-    """Reads the arrays of the local ranks, from `first` on. `names` are what errors call them."""
+    """Reads the arrays of the local ranks, from `first` on. `global_ranks` are what errors call them."""
 
     dispatcher: _native.Dispatcher
 
@@ -156,13 +155,13 @@ class Reader:
         self,
         buffers: Buffers,
         first: int,
-        names: Sequence[int],
+        global_ranks: Sequence[int],
         size: int,
         takes_lists: bool,
         deterministic: bool,
         is_pair: bool,
     ) -> None:
-        self.buffers, self.ranks, self.names = buffers, range(first, first + len(names)), names
+        self.buffers, self.ranks, self.global_ranks = buffers, range(first, first + len(global_ranks)), global_ranks
         self.size, self.takes_lists, self.deterministic = size, takes_lists, deterministic
         self._is_pair = is_pair
 
@@ -170,7 +169,7 @@ class Reader:
         """The array and the stream of a send or a receive that no pair checks."""
         (handle,) = self.buffers.streams([array], stream)
         view = self.view(array, 0, handle, "array", is_transfer=True)
-        self._check_memory(f"rank {self.names[0]}'s array", view, self.buffers.devices[0], is_output)
+        self._check_memory(f"rank {self.global_ranks[0]}'s array", view, self.buffers.devices[0], is_output)
         return view, handle
 
     def _check_memory(self, subject: str, view: View, device: int | None, is_output: bool) -> None:
@@ -184,7 +183,7 @@ class Reader:
 
     def output_on_host(self, array: object, position: int, shape: tuple[int, ...]) -> View:
         """For the result of a call on numbers."""
-        view, subject = self.view(array, position, 0, "output"), f"rank {self.names[position]}'s output"
+        view, subject = self.view(array, position, 0, "output"), f"rank {self.global_ranks[position]}'s output"
         if view.device is not None:
             raise ArgumentError(f"{subject} is on a GPU, but numbers stay on the host. Leave out= out. {UNCHANGED}")
         self._check_memory(subject, view, None, is_output=True)
@@ -215,7 +214,7 @@ class Reader:
         except (TypeError, ValueError, BufferError, RuntimeError) as error:
             if isinstance(error, TopocommError) and not isinstance(error, ArgumentTypeError):
                 raise
-            subject = f"rank {self.names[position]}'s {role}, a {type(array).__name__},"
+            subject = f"rank {self.global_ranks[position]}'s {role}, a {type(array).__name__},"
             is_no_array = isinstance(error, ArgumentTypeError)
             advice = is_no_array and mistakes.advice_for_array(array, is_transfer or self._is_pair)
             raise ArgumentTypeError(f"{subject} cannot be used: {error}. {advice or ''}".strip()) from None

@@ -53,10 +53,10 @@ def agreement(fields: Mapping[str, object]) -> Prepared:
     return described(Prepared(c.AGREE_ONLY, itemsize=1), fields)
 
 
-def mismatch(call: str, descriptions: bytes, names: Sequence[int], has_launched: bool) -> MismatchError:
+def mismatch(call: str, descriptions: bytes, global_ranks: Sequence[int], has_launched: bool) -> MismatchError:
     """From every rank's `Description`. With `has_launched`, some ranks may have gone on without waiting."""
     step = ctypes.sizeof(c.Description)
-    fields = {name: _fields(descriptions[rank * step : (rank + 1) * step]) for rank, name in enumerate(names)}
+    fields = {name: _fields(descriptions[rank * step : (rank + 1) * step]) for rank, name in enumerate(global_ranks)}
     return MismatchError(f"{call}: {_difference(fields)} {_SPOILED if has_launched else UNCHANGED}")
 
 

@@ -30,7 +30,7 @@ from topocomm.runtime import records, scalars
 from topocomm.runtime.arithmetic import COPYING, named_type
 from topocomm.runtime.arrays import from_numpy, is_tensor, type_number
 from topocomm.runtime.buffers import Buffers
-from topocomm.runtime.executor import CODES, CallKey, Enqueue, Prepared, Shown
+from topocomm.runtime.executor import CODES, CallFields, CallKey, Enqueue, Prepared
 from topocomm.runtime.regions import Region
 from topocomm.text import format_size
 from topocomm.tuning.candidates import Candidate
@@ -55,7 +55,7 @@ class Members:
     native: Any
     state: SharedState
     # Each rank's number in the job.
-    names: Sequence[int]
+    global_ranks: Sequence[int]
     buffers: Buffers
     deterministic: bool
     # Fails the communicator, wherever its ranks are, and returns the failure that stands.
@@ -77,7 +77,7 @@ class Group:
         self.reader = Reader(
             members.buffers,
             local[0],
-            [members.names[rank] for rank in local],
+            [members.global_ranks[rank] for rank in local],
             self.size,
             native.takes_lists,
             members.deterministic,
@@ -89,9 +89,9 @@ class Group:
         # Graphs and calls in flight refer to these, so they stay for the life of the group.
         self._prepared: dict[object, Prepared] = {}
         self._has_captured = False
-        self._barrier = self._followed(description.agreement({"collective": "barrier"}), "barrier", "the hosts")
+        self._barrier = self._with_tracing(description.agreement({"collective": "barrier"}), "barrier", "the hosts")
         self.progress = progress = Progress(
-            members.state, members.names, members.buffers, members.fail, native.agreement == c.DEFERRED
+            members.state, members.global_ranks, members.buffers, members.fail, native.agreement == c.DEFERRED
         )
         try:
             self.dispatcher = progress.dispatcher = _native.Dispatcher(ctypes.addressof(native), self, Work, progress)
@@ -133,7 +133,7 @@ class Group:
             with self._telling_peers_of_errors(collective):
                 regions, staged = prepared.stage(regions, call.streams)
         ticket = self._launch(prepared, call, regions, (call.views, staged), bool(async_op))
-        for is_async in () if key.shown else (False, True):
+        for is_async in () if key.own_fields else (False, True):
             self.dispatcher.remember(key.numbers(), is_async, prepared)
         if key.is_captured and not self._has_captured:
             self._has_captured = True
@@ -194,7 +194,11 @@ class Group:
         """For the C core. `awaited` has a bit for each process."""
         state = self.members.state
         logger().warning(
-            "%s: rank %d has waited %.3g s for %s.", call, state.names[state.process], seconds, state.who(awaited)
+            "%s: rank %d has waited %.3g s for %s.",
+            call,
+            state.global_ranks[state.process],
+            seconds,
+            state.who(awaited),
         )
 
     def run_callback(self, call: str, enqueue: Enqueue, regions: Sequence[Any], counts: Any, streams: Any) -> None:
@@ -218,23 +222,23 @@ class Group:
         with self._telling_peers_of_errors(collective):
             call = NumberCall.checked(self.reader, collective, op, root, given, out, stream)
             packed = call.packed() if len(self.devices) < self.size else None
-        works, every = ([], None) if packed is None else self._gather_on_hosts(packed, call.shown, is_async)
+        works, every = ([], None) if packed is None else self._gather_on_hosts(packed, call.own_fields, is_async)
 
         def finish() -> Any:
             return call.result(call.own if every is None else scalars.unpack(every.tobytes()))
 
         return CompositeWork(works, finish) if is_async else finish()
 
-    def _gather_on_hosts(self, own: bytes, shown: Shown, is_async: bool) -> tuple[list[Work[None]], Any]:
+    def _gather_on_hosts(self, own: bytes, own_fields: CallFields, is_async: bool) -> tuple[list[Work[None]], Any]:
         """The work to wait for, if any, and the array that then holds every process's bytes."""
         if None not in self.devices.values():
             # Every collective on GPUs waits for the other hosts, so this one may too.
-            prepared, step = _described_agreement(shown), c.PAYLOAD_BYTES
+            prepared, step = _described_agreement(own_fields), c.PAYLOAD_BYTES
             parts = (self.dispatcher.exchange(prepared, (), own[at : at + step]) for at in range(0, len(own), step))
             return [], np.hstack([np.frombuffer(each, np.uint8).reshape(self.size, -1) for each in parts])
         source, target = from_numpy(np.frombuffer(own, np.uint8)), from_numpy(np.empty(self.size * len(own), np.uint8))
         size_class = _native.size_class(target.size, source.size)
-        key = CallKey(Collective.ALL_GATHER, "sum", None, records.BYTE, COPYING, size_class, shown=shown)
+        key = CallKey(Collective.ALL_GATHER, "sum", None, records.BYTE, COPYING, size_class, own_fields=own_fields)
         regions = [Region(each.address, each.size) for each in (source, target)]
         rows = bytes(array.array("q", [len(own)] * self.size))
         call = Call(key, source.shape, rows, False, [0], target.size, regions, [source, target])
@@ -245,12 +249,12 @@ class Group:
         if not key.size_class:
             if key not in self._prepared:
                 empty = description.agreement(self._fields(key))
-                self._prepared[key] = self._followed(empty, key.collective, "no path, being empty", key)
+                self._prepared[key] = self._with_tracing(empty, key.collective, "no path, being empty", key)
             return self._prepared[key]
         with self._telling_peers_of_errors(key.collective):
             candidate, reason, _ = self.selector.choose(key)
             self._chosen[key] = prepared = self._prepare(key, candidate, reason)
-        name = self._fields(key)["collective"] if key.shown else key.collective
+        name = self._fields(key)["collective"] if key.own_fields else key.collective
         logger().info("%s of %s: %s, as %s", name, format_size(call.nbytes), candidate, reason)
         return prepared
 
@@ -259,14 +263,14 @@ class Group:
             prepared, plan = self.selector.prepare(key, candidate)
             # Every rank plans for itself, so that no call waits for a plan to be sent. This makes sure that they agree.
             found = description.described(prepared, self._fields(key, plan))
-            self._followed(found, key.collective, str(candidate), key, candidate, reason)
+            self._with_tracing(found, key.collective, str(candidate), key, candidate, reason)
             if candidate.wire != EXACT and key.size_class == c.LEAST_NARROW_BYTES:
                 # This size class reaches below the least narrow message.
                 point(found, exact=self._prepare(key, candidate._replace(wire=EXACT)))
             self._prepared[key, candidate, self.selector.programs] = found
         return found
 
-    def _followed(
+    def _with_tracing(
         self,
         prepared: Prepared,
         name: str,
@@ -279,14 +283,14 @@ class Group:
         members, fields = self.members, dict[str, object]()
         if key:
             fields = {"type": key.dtype.name} | ({"op": key.op} if key.collective.reduces else {})
-            shown = dict(key.shown)
-            fields |= {field: shown[field] for field in ("type", "op") if shown.get(field)}
-            name = str(shown.get("collective", name))
+            own_fields = dict(key.own_fields)
+            fields |= {field: own_fields[field] for field in ("type", "op") if own_fields.get(field)}
+            name = str(own_fields.get("collective", name))
             path += ", captured in a graph" * key.is_captured
         if self._name:
-            fields["pair"] = list(members.names)
+            fields["pair"] = list(members.global_ranks)
         why = reason if candidate and candidate.is_nccl else None
-        kind = usage.Kind(members.names[members.native.first_local], self._name or str(name), path, why)
+        kind = usage.Kind(members.global_ranks[members.native.first_local], self._name or str(name), path, why)
         times = partial(self.selector.times_beside_nccl, key, candidate) if key and candidate else lambda: None
         return usage.follow(prepared, kind, fields, times)
 
@@ -298,7 +302,7 @@ class Group:
             "op": key.collective.reduces and key.op,
             "captured": key.is_captured,
             "plan": plan,
-            **dict(key.shown),
+            **dict(key.own_fields),
         }
 
     def _forget(self) -> None:
@@ -310,7 +314,7 @@ class Group:
         key = call.key._replace(size_class=_native.COUNTS_EXCHANGE, is_captured=False)
         if key not in self._prepared:
             self._prepared[key] = description.agreement(self._fields(key) | {"counts": "a list"})
-        if not key.shown:
+        if not key.own_fields:
             self.dispatcher.remember(key.numbers(), False, self._prepared[key])
         return self.dispatcher.exchange(self._prepared[key], call.shape, call.rows)
 
@@ -350,7 +354,7 @@ class Group:
                 failure = self.members.fail(state.failure or type(error)(f"{prefix}{error}"))
                 state.has_raised = True
                 raise failure from None
-            text = f"{prefix}rank {state.names[state.process]} was interrupted ({type(error).__name__})."
+            text = f"{prefix}rank {state.global_ranks[state.process]} was interrupted ({type(error).__name__})."
             self.members.fail(PeerLostError(f"{text} The outputs are undefined."))
             raise
 
@@ -360,5 +364,5 @@ def _agreement(name: str, arguments: str | None = None) -> Prepared:
 
 
 @lru_cache(256)
-def _described_agreement(fields: Shown) -> Prepared:
+def _described_agreement(fields: CallFields) -> Prepared:
     return description.agreement(dict(fields))

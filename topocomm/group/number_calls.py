@@ -16,7 +16,7 @@ from topocomm.group.arguments import Reader
 from topocomm.group.description import NUMBER, UNCHANGED
 from topocomm.runtime import scalars
 from topocomm.runtime.arrays import View
-from topocomm.runtime.executor import Shown
+from topocomm.runtime.executor import CallFields
 from topocomm.runtime.flat import HostFlat
 from topocomm.runtime.scalars import is_number
 from topocomm.text import checked_root, counted
@@ -78,7 +78,7 @@ class NumberCall:
         return cls(collective, op, root, reader, given, own, out, outputs)
 
     @property
-    def shown(self) -> Shown:
+    def own_fields(self) -> CallFields:
         op = str(self.op) if self.collective.reduces else None
         return ("collective", self.collective), ("root", self.root), ("type", NUMBER), ("op", op)
 

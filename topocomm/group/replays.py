@@ -23,7 +23,7 @@ def report_failures(state: SharedState, is_open: Callable[[], bool]) -> None:
         if (failure := state.failure) and not state.has_raised and unreported.acquire(blocking=False):
             logger().error(
                 "topocomm has failed on rank %d, and every replay of its graphs now gives NaN. %s",
-                state.names[state.process],
+                state.global_ranks[state.process],
                 failure,
             )
         return failure is not None

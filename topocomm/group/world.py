@@ -14,6 +14,7 @@ from topocomm.group.trace import Trace
 from topocomm.polling import poll
 from topocomm.runtime.arithmetic import DType
 from topocomm.runtime.copies import Copier
+from topocomm.topology.machine import Topology
 
 # What a peer, or a kernel that hangs, may still use for as long as this process lives.
 ABANDONED: list[object] = []
@@ -37,6 +38,15 @@ class World(ABC):
     def groups(self) -> list[Group]:
         return [self.group, *self._pairs.values()]
 
+    @property
+    def topology(self) -> Topology:
+        """The GPUs and links of this machine that the plans are made for."""
+        return self.machine_group.selector.programs.placement.topology
+
+    @property
+    def obstacle_to_nccl(self) -> str | None:
+        return self.machine_group.selector.paths.no_nccl
+
     def pair(self, sender: int, receiver: int) -> Group:
         """The group in which the sender, as its rank 0, broadcasts to the receiver."""
         if (sender, receiver) not in self._pairs:
@@ -45,7 +55,7 @@ class World(ABC):
             except TopocommError as error:
                 # The peer sets its end up by itself, and would wait for this one.
                 self.state.has_raised = True
-                raise self.fail(type(error)(f"Rank {self.state.names[self.state.process]}: {error}")) from None
+                raise self.fail(type(error)(f"Rank {self.state.global_ranks[self.state.process]}: {error}")) from None
         return self._pairs[sender, receiver]
 
     def fail(self, error: TopocommError) -> TopocommError:
@@ -115,7 +125,7 @@ class World(ABC):
         return bool(self.group.members.native.takes_lists) and None in self.group.devices.values()
 
     def leave_unfinished(self, group: Group) -> None:
-        name = self.state.names[self.state.process]
+        name = self.state.global_ranks[self.state.process]
         group.members.fail(PeerLostError(f"Rank {name} left with calls unfinished. Their outputs are undefined."))
 
     def _leave(self) -> None:

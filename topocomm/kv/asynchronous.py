@@ -16,7 +16,7 @@ from topocomm.kv import values
 from topocomm.kv.backend import Checked, NewManifest
 from topocomm.kv.catalogue import Catalogue, Change
 from topocomm.kv.checkpoint import Fetch, Manifest, Reader, Saved
-from topocomm.kv.history import Call
+from topocomm.kv.history import NamedCall
 from topocomm.kv.holders import HostSums
 from topocomm.kv.keys import VALUES, Array, Edit, Key, Pull, Push, Spec
 from topocomm.kv.loading import Contents
@@ -160,7 +160,7 @@ class AsyncBackend(ABC):
         self._barriers += 1
         self._wait("barrier", self._barriers, "reach the barrier")
 
-    def _publish_once(self, change: Change | Contents, call: Call, name: str) -> bool:
+    def _publish_once(self, change: Change | Contents, call: NamedCall, name: str) -> bool:
         self._set_up.version, has_effect = self._publish(change, call)
         if not has_effect:
             self._log_skipped(name)
@@ -194,16 +194,16 @@ class AsyncBackend(ABC):
     def pushes(self) -> int: ...
 
     @abstractmethod
-    def _publish(self, change: Change | Contents, call: Call | None) -> tuple[int, bool]:
+    def _publish(self, change: Change | Contents, call: NamedCall | None) -> tuple[int, bool]:
         """Makes the change unless the call is a repeat. Returns the version that has it, and whether that is new."""
 
     @abstractmethod
-    def _edit(self, edit: Edit, call: Call | None) -> int | None:
+    def _edit(self, edit: Edit, call: NamedCall | None) -> int | None:
         """As `edit`. Whether the call is a repeat is decided together with its write."""
 
     @abstractmethod
     def _awaited(self, wait: Wait, number: int, pushes: int, ended: Sequence[int]) -> list[int]:
-        """See `Progress.awaited`. For a barrier, it first tells the others that this worker is there."""
+        """See `WorkerProgress.awaited`. For a barrier, it first tells the others that this worker is there."""
 
     @abstractmethod
     def _push(self, pushes: Sequence[Push], pulls: Sequence[Pull]) -> None:

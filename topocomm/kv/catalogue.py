@@ -10,7 +10,7 @@ from typing import Any
 
 from topocomm.documents import Field
 from topocomm.errors import ArgumentError, UnknownKeyError
-from topocomm.kv.history import Call, History
+from topocomm.kv.history import History, NamedCall
 from topocomm.kv.keys import MOST_KEYS, Key, Spec, key_in
 from topocomm.kv.optimizers import Optimizer
 from topocomm.kv.rules import Rule, Rules, Updater, compression_in, keys_in
@@ -69,7 +69,7 @@ class Catalogue:
     def _checked(self, change: Change) -> _Step:
         field = Field(change, "", ArgumentError)
         step, version = getattr(self, f"_{field['kind'].choice(_KINDS)}")(field), field["version"].integer(0, 2**62)
-        call, history = field["call"].optional(Call.parse), field["history"].optional(History.parse)
+        call, history = field["call"].optional(NamedCall.parse), field["history"].optional(History.parse)
 
         def apply() -> None:
             step()

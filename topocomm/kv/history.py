@@ -10,7 +10,7 @@ from topocomm.documents import Field
 MOST_SET_UP_CALLS, _MOST_LATER_CALLS = 250_000, 4096
 
 
-class Call(NamedTuple):
+class NamedCall(NamedTuple):
     """It is remembered by its `names`, and repeats a call with one of its `matches` and a version above `after`.
 
     Only the calls of the last `run` that has changed a `subject` count, as that has overruled the earlier ones.
@@ -23,12 +23,12 @@ class Call(NamedTuple):
     after: int
 
     @classmethod
-    def parse(cls, field: Field) -> "Call":
+    def parse(cls, field: Field) -> "NamedCall":
         names, matches = ([each.text() for each in field[name].elements(4)] for name in ("names", "matches"))
         return cls(field["subject"].text(), field["run"].text(), names, matches, field["after"].integer(0, 2**62))
 
 
-_Made = tuple[int, Call]
+_Made = tuple[int, NamedCall]
 
 
 class History:
@@ -36,7 +36,7 @@ class History:
         self._set_up, self._later = deque[_Made](), deque[_Made]()
         self._by_name, self._last = defaultdict[str, deque[_Made]](deque), dict[str, _Made]()
 
-    def record(self, call: Call, version: int) -> None:
+    def record(self, call: NamedCall, version: int) -> None:
         calls, most = (self._set_up, MOST_SET_UP_CALLS) if call.matches else (self._later, _MOST_LATER_CALLS)
         calls.append(made := (version, call))
         self._last[call.subject] = made
@@ -45,7 +45,7 @@ class History:
         if len(calls) > most:
             self._forget(calls.popleft())
 
-    def repeated_by(self, call: Call | None) -> int | None:
+    def repeated_by(self, call: NamedCall | None) -> int | None:
         """The version of the call that this one repeats."""
         if call is None or call.subject not in self._last:
             return None
@@ -60,7 +60,7 @@ class History:
     def parse(cls, field: Field) -> "History":
         history = cls()
         for each in field.elements(MOST_SET_UP_CALLS + _MOST_LATER_CALLS):
-            history.record(Call.parse(each["call"]), each["version"].integer(0, 2**63))
+            history.record(NamedCall.parse(each["call"]), each["version"].integer(0, 2**63))
         return history
 
     def _forget(self, made: _Made) -> None:

@@ -19,7 +19,7 @@ class LastBarrier(NamedTuple):
     pushes: int
 
 
-class Progress:
+class WorkerProgress:
     """`counters` has `COUNTERS` rows, and a column for each worker. A clock counts pushes, to bound staleness."""
 
     def __init__(self, counters: Array, is_alive: Callable[[int], bool]) -> None:

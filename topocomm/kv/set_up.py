@@ -12,7 +12,7 @@ import numpy as np
 
 from topocomm.kv.catalogue import Change
 from topocomm.kv.checkpoint import Manifest
-from topocomm.kv.history import MOST_SET_UP_CALLS, Call, History
+from topocomm.kv.history import MOST_SET_UP_CALLS, History, NamedCall
 from topocomm.kv.keys import Array, Edit, Key
 from topocomm.kv.loading import Contents
 
@@ -32,12 +32,12 @@ class SetUp:
         self._calls_left = 0
         self._last_values.clear()
 
-    def of_setting(self, change: Change) -> Call:
+    def of_setting(self, change: Change) -> NamedCall:
         """A resumed job may well go back to a setting that its schedule had passed. That is no repeat."""
         names = [_digest(change, self._run), *[_digest(change)] * bool(self._calls_left)]
         return self._call(_digest(change["kind"], change.get("keys")), names, names, self.version)
 
-    def of_load(self, contents: Contents, manifest: Manifest, history: History, pushes: int) -> Call:
+    def of_load(self, contents: Contents, manifest: Manifest, history: History, pushes: int) -> NamedCall:
         """`pushes` counts those of all the workers.
 
         An attempt skips an earlier one's load only to keep the training since. Even so, it may take the store back to
@@ -46,7 +46,7 @@ class SetUp:
         kind, loaded_at = contents.kind, _digest(contents.kind, pushes)
         names = [_digest(kind, manifest.checksum, self._attempt), _digest(kind, manifest.checksum)]
         goes_back = (manifest.saved_by or "").startswith(f"{self._store}/") or contents.fields.get("is_partial")
-        is_untrained = history.repeated_by(Call(kind, self._run, [], [loaded_at], 0))
+        is_untrained = history.repeated_by(NamedCall(kind, self._run, [], [loaded_at], 0))
         return self._call(kind, [*names, loaded_at], names[: 1 if goes_back or is_untrained else 2], self.version)
 
     def has_loaded_values(self) -> None:
@@ -58,7 +58,7 @@ class SetUp:
             saved_by != self.signature
         )
 
-    def of_edit(self, edit: Edit) -> Call | None:
+    def of_edit(self, edit: Edit) -> NamedCall | None:
         if edit.ids is None:
             return None
         key = edit.spec.key
@@ -80,11 +80,11 @@ class SetUp:
             self._last_values[subject] = names[0]
         return self._call(subject, names, matches, 0)
 
-    def _call(self, subject: str, names: list[str], matches: list[str], after: int) -> Call:
+    def _call(self, subject: str, names: list[str], matches: list[str], after: int) -> NamedCall:
         if not self._calls_left:
-            return Call(subject, self._run, names, [], after)
+            return NamedCall(subject, self._run, names, [], after)
         self._calls_left -= 1
-        return Call(subject, self._run, names, matches, after)
+        return NamedCall(subject, self._run, names, matches, after)
 
 
 def _digest(*parts: Any) -> str:

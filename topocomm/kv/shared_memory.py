@@ -16,10 +16,10 @@ from topocomm.kv.asynchronous import AsyncBackend, Membership, after_the_push
 from topocomm.kv.backend import NewManifest
 from topocomm.kv.catalogue import Catalogue, Change
 from topocomm.kv.checkpoint import IDS, Saved
-from topocomm.kv.history import Call
+from topocomm.kv.history import NamedCall
 from topocomm.kv.keys import LAST_PUSH, RESIDUALS, VALUES, Array, Edit, Key, Pull, Push, Spec
 from topocomm.kv.loading import Contents
-from topocomm.kv.progress import COUNTERS, Progress, Wait
+from topocomm.kv.progress import COUNTERS, Wait, WorkerProgress
 from topocomm.kv.rules import Rules
 from topocomm.kv.set_up import SetUp
 from topocomm.kv.shared_catalogue import SharedCatalogue
@@ -45,7 +45,7 @@ class SharedMemoryBackend(AsyncBackend):
             raise MismatchError(f"This worker is one of {size}, but the running ones are {words[1]}.")
         # Each worker's pushes, and then each one's other writes.
         words[1], self._writes, self._allocated = size, words[2 : 2 + 2 * size], Counters.from_address(address)
-        self._progress = progress = Progress(words[2 + 2 * size : -1].reshape(COUNTERS, size), segment.is_alive)
+        self._progress = progress = WorkerProgress(words[2 + 2 * size : -1].reshape(COUNTERS, size), segment.is_alive)
         self._forget_tables()
         self._log = SharedCatalogue(segment.memory, words[:1], lambda: self._arena.new_span(), self._forget_tables)
         # What an unfinished write of this rank has left must be undone before the next one takes its number.
@@ -99,7 +99,7 @@ class SharedMemoryBackend(AsyncBackend):
     def _count_all_pushes(self) -> int:
         return int(self._writes[: self.size].sum())
 
-    def _edit(self, edit: Edit, call: Call | None) -> int | None:
+    def _edit(self, edit: Edit, call: NamedCall | None) -> int | None:
         with self._writing([edit.spec], counter := self.size + self.rank, with_catalogue=bool(call)) as ((table,), _):
             if self.catalogue.history.repeated_by(call):
                 return None
@@ -112,7 +112,7 @@ class SharedMemoryBackend(AsyncBackend):
                 self._log.append(self.catalogue.next({"kind": "note", "call": call._asdict()}))
             return removed
 
-    def _publish(self, change: Change | Contents, call: Call | None) -> tuple[int, bool]:
+    def _publish(self, change: Change | Contents, call: NamedCall | None) -> tuple[int, bool]:
         kind = change.kind if isinstance(change, Contents) else None
         with self._locked(None if kind in ("replace", "states") else [], with_catalogue=True):
             if repeated := self.catalogue.history.repeated_by(call):

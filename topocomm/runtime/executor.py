@@ -27,7 +27,7 @@ _native.OPS.update({op: number for number, op in enumerate(OPS)})
 
 
 # Fields of a call's description, with their values.
-Shown = tuple[tuple[str, object], ...]
+CallFields = tuple[tuple[str, object], ...]
 
 
 class CallKey(NamedTuple):
@@ -44,7 +44,7 @@ class CallKey(NamedTuple):
     is_in_heap: bool = False
     is_captured: bool = False
     # For numbers and records, which travel as bytes: what the ranks compare instead. The C core caches no such call.
-    shown: Shown = ()
+    own_fields: CallFields = ()
 
     @property
     def longest_bytes(self) -> int:

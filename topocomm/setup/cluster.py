@@ -10,7 +10,7 @@ from typing import Any
 from topocomm import errors
 from topocomm.bootstrap import launch_env
 from topocomm.bootstrap.base import Bootstrap
-from topocomm.bootstrap.network import Network
+from topocomm.bootstrap.network import NetworkBootstrap
 from topocomm.bootstrap.unix import UnixBootstrap
 from topocomm.config import Agreement, Config, Reach
 from topocomm.errors import ArgumentError, TopocommError
@@ -41,7 +41,7 @@ DeviceOf = Callable[[Bootstrap], int | None]
 
 
 def join(
-    network: Network,
+    network: NetworkBootstrap,
     key: str,
     device_of: DeviceOf,
     topology: Topology | Source | None,
@@ -56,7 +56,7 @@ def join(
         if (most := max(map(len, machines.ranks))) > MAX_GPUS:
             raise ArgumentError(f"A machine has {most} ranks. The most is {MAX_GPUS}.")
         beside, key = machines.beside(network.rank), f"{key}/{hashlib.sha256(names[network.rank].encode()).hexdigest()}"
-        rank, in_job = beside.index(network.rank), [network.names[each] for each in beside]
+        rank, in_job = beside.index(network.rank), [network.global_ranks[each] for each in beside]
         on_machine = UnixBootstrap(key, rank, len(beside), config.timeout, in_job, check_alive)
         if len(machines.ranks) == 1:
             network.close(has_failed=False)
@@ -92,10 +92,10 @@ def join(
         for kind, text in filter(None, (problem for problem, *_ in heard)):
             raise getattr(errors, kind, TopocommError)(text)
         survey.check_alike(network, [choices for _, choices, _ in heard])
-        trace, name = None, network.names[network.rank]
+        trace, name = None, network.global_ranks[network.rank]
         if config.trace_folder:
             # The machine's sends are traced with the rest.
-            trace = local.trace = machine.trace_of(config, name, device, heard[0][2], network.names)
+            trace = local.trace = machine.trace_of(config, name, device, heard[0][2], network.global_ranks)
         world = ClusterWorld(network, machines, local, hosts, config, trace)
         undo.pop_all()
         return world
@@ -112,7 +112,7 @@ class ClusterWorld(World):
 
     def __init__(
         self,
-        network: Network,
+        network: NetworkBootstrap,
         machines: Machines,
         local: MachineWorld,
         hosts: MachineWorld,
@@ -162,16 +162,22 @@ class ClusterWorld(World):
 
     def _group(self, ranks: Sequence[int], executor: ClusterExecutor | RemotePairExecutor) -> Group:
         rank, inner = ranks.index(self._network.rank), self._local.group
-        names = [self._network.names[each] for each in ranks]
+        global_ranks = [self._network.global_ranks[each] for each in ranks]
         native = machine.native_config(self.state, self.trace, len(ranks), [rank], self.config.label)
         if self._resources:
             Gpus(self._resources, {rank: self._device or 0}, native)
         if isinstance(executor, RemotePairExecutor):
-            machine.name_as_pair(native, *names)
+            machine.name_as_pair(native, *global_ranks)
         paths = Paths((NETWORK,), "the ranks are on several machines")
         selector = Selector(inner.selector.programs, {NETWORK: executor}, paths, "auto")
         members = Members(
-            native, self.state, names, inner.members.buffers, self.config.deterministic, self.fail, executor.all_gather
+            native,
+            self.state,
+            global_ranks,
+            inner.members.buffers,
+            self.config.deterministic,
+            self.fail,
+            executor.all_gather,
         )
         return Group(members, selector)
 

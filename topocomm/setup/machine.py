@@ -103,7 +103,11 @@ class MachineWorld(World):
     def __init__(self, bootstrap: Bootstrap, found: Setup, takes_lists: bool) -> None:
         self.setup, self._placement = found, found.placement
         self._size, self._has_peers = len(found.placement.gpus), bootstrap.size > 1
-        self._names = bootstrap.names if self._has_peers else [bootstrap.names[0] + rank for rank in range(self._size)]
+        self._global_ranks = (
+            bootstrap.global_ranks
+            if self._has_peers
+            else [bootstrap.global_ranks[0] + rank for rank in range(self._size)]
+        )
         self._local = {bootstrap.rank + position: each for position, each in enumerate(found.ordinals)}
         config, state = found.config, SharedState(bootstrap)
         self._defers = config.agreement is Agreement.DEFERRED and self._has_peers
@@ -111,7 +115,9 @@ class MachineWorld(World):
         super().__init__(config, state, None)
         try:
             if config.trace_folder:
-                self.trace = trace_of(config, self._names[state.process], found.ordinals[0], found.token, self._names)
+                self.trace = trace_of(
+                    config, self._global_ranks[state.process], found.ordinals[0], found.token, self._global_ranks
+                )
             self._offset = state.reserve(2 * self._size * self._half(is_pair=False) * self._has_peers)
             self._pairs_offset = state.reserve(4 * self._size**2 * self._half(is_pair=True) * self._has_peers)
             self._map(bootstrap)
@@ -125,7 +131,7 @@ class MachineWorld(World):
             nccl, executors = found.paths.nccl_options.winner(results), self._executors(native, None)
             selector = Selector(programs, executors, found.paths, config.algorithm, results, nccl)
             self._start_nccl(bootstrap, selector)
-            self.group = self.machine_group = Group(self._members(native, self._names), selector)
+            self.group = self.machine_group = Group(self._members(native, self._global_ranks), selector)
             if NCCL in executors and not selector.paths.no_nccl and not self.group.dispatcher.watch_nccl():
                 raise DeviceError("NCCL cannot be used, as no thread could be started to keep its deadline.")
         except BaseException:
@@ -141,16 +147,18 @@ class MachineWorld(World):
         if ranks is None:
             return None
         state, config = self.state, self.config.for_split(self.state.native.timeout)
-        rank, names = ranks.index(state.process), [state.names[each] for each in ranks]
-        with UnixBootstrap(key, rank, len(ranks), config.timeout, names, lambda: state.check_alive(ranks)) as bootstrap:
+        rank, global_ranks = ranks.index(state.process), [state.global_ranks[each] for each in ranks]
+        with UnixBootstrap(
+            key, rank, len(ranks), config.timeout, global_ranks, lambda: state.check_alive(ranks)
+        ) as bootstrap:
             return join(bootstrap, self.setup.ordinals, self.topology_of(ranks), config)
 
     def _new_pair(self, sender: int, receiver: int) -> Group:
         gpus = self._placement.gpus[sender], self._placement.gpus[receiver]
-        names = self._names[sender], self._names[receiver]
+        global_ranks = self._global_ranks[sender], self._global_ranks[receiver]
         offset = self._pairs_offset + 4 * (sender * self._size + receiver) * self._half(is_pair=True)
         native = self._native((sender, receiver), offset)
-        name_as_pair(native, *names)
+        name_as_pair(native, *global_ranks)
         placement = Placement(self._placement.topology.select(dict.fromkeys(gpus)), gpus)
         executors = self._executors(native, (sender, receiver))
         selector = Selector(
@@ -162,28 +170,30 @@ class MachineWorld(World):
         return Group(self._pair_members(native, sender, receiver), selector)
 
     def _pair_members(self, native: Any, sender: int, receiver: int) -> Members:
-        return self._members(native, (self._names[sender], self._names[receiver]))
+        return self._members(native, (self._global_ranks[sender], self._global_ranks[receiver]))
 
     def _native(self, ranks: Sequence[int], offset: int) -> Any:
-        """For the group of these ranks, whose notices are at that offset."""
+        """For the group of these ranks, whose call headers are at that offset."""
         native = native_config(
             self.state, self.trace, len(ranks), [ranks.index(each) for each in self._local], self.config.label
         )
         if self._has_peers:
-            native.notices, native.half = self.state.address + offset, self._half(is_pair=offset != self._offset)
+            native.call_headers, native.half = self.state.address + offset, self._half(is_pair=offset != self._offset)
             native.is_crowded = self.setup.is_crowded
             point(native, processes=array_of(ctypes.c_int, ranks))
         return native
 
-    def _members(self, native: Any, names: Sequence[int]) -> Members:
-        return Members(native, self.state, names, Buffers(len(self._local)), self.config.deterministic, self.fail)
+    def _members(self, native: Any, global_ranks: Sequence[int]) -> Members:
+        return Members(
+            native, self.state, global_ranks, Buffers(len(self._local)), self.config.deterministic, self.fail
+        )
 
     def _release(self, has_stopped: bool) -> None:
         self.state.close()
 
     def _half(self, is_pair: bool) -> int:
-        """The bytes of a rank's notice, with its scratch on the host."""
-        return int(c.NOTICE_BYTES)
+        """The bytes of a rank's call header, with its scratch on the host."""
+        return int(c.CALL_HEADER_BYTES)
 
     def _map(self, bootstrap: Bootstrap) -> None:
         self.state.map()
@@ -225,7 +235,7 @@ class HostWorld(MachineWorld):
         # As with gloo, a message may be shorter than its buffer, only waiting for it has a deadline, and its failure
         # leaves the other ranks alone.
         state = self.state.of_pair(
-            self._headers_offset + (sender * self._size + receiver) * HEADER_BYTES, members.names
+            self._headers_offset + (sender * self._size + receiver) * HEADER_BYTES, members.global_ranks
         )
         state.set_timeout(math.inf)
         native.sole_size_class = _ANY_LENGTH_CLASS
@@ -233,11 +243,11 @@ class HostWorld(MachineWorld):
         return replace(members, state=state, fail=state.fail)
 
     def _half(self, is_pair: bool) -> int:
-        return int(c.NOTICE_BYTES) + (rounds.PAIR_SCRATCH_BYTES if is_pair else rounds.SCRATCH_BYTES)
+        return int(c.CALL_HEADER_BYTES) + (rounds.PAIR_SCRATCH_BYTES if is_pair else rounds.SCRATCH_BYTES)
 
     def _executors(self, native: Any, pair: tuple[int, int] | None) -> Mapping[str, Executor]:
         if self._has_peers:
-            return {HOST: rounds.RoundExecutor(native.notices, native.half, native.first_local)}
+            return {HOST: rounds.RoundExecutor(native.call_headers, native.half, native.first_local)}
         return {HOST: TileExecutor()}
 
     def _release(self, has_stopped: bool) -> None:
@@ -275,9 +285,11 @@ class GpuWorld(MachineWorld):
         for rank, found in enumerate(bootstrap.all_gather([each for each in problems if each[1]])):
             for other, text in found:
                 if gpus[rank] == gpus[other]:
-                    names = f"{self._names[other]} and {self._names[rank]}"
+                    names = f"{self._global_ranks[other]} and {self._global_ranks[rank]}"
                     raise bootstrap.unanimous(DeviceError(f"Ranks {names} share a GPU, but not its memory: {text}"))
-                logger().info("Rank %d cannot access rank %d's GPU: %s", self._names[rank], self._names[other], text)
+                logger().info(
+                    "Rank %d cannot access rank %d's GPU: %s", self._global_ranks[rank], self._global_ranks[other], text
+                )
                 refused.append((gpus[rank], gpus[other]))
         self._placement = replace(self._placement, topology=without_peer_access(self._placement.topology, refused))
 
@@ -321,7 +333,11 @@ class GpuWorld(MachineWorld):
                 layout = memory.pair_layout(*pair, None if placement.is_direct(*pair) else placement.host(pair[1]))
             # Several of these may run at once, and must all be resident.
             channels = max(1, min(_PAIR_CHANNELS, self._channels // 2))
-            return {FUSED: GpuExecutor(gpus, layout, {}, channels, [self._names[each] for each in pair], is_pair=True)}
+            return {
+                FUSED: GpuExecutor(
+                    gpus, layout, {}, channels, [self._global_ranks[each] for each in pair], is_pair=True
+                )
+            }
         first_rank = {placement.host(rank): rank for rank in reversed(range(self._size))}
         layout, leaders = memory.layout(), {host: first_rank[host] for host in placement.hosts}
         proxies = proxy_configs(layout, leaders, local, placement)
@@ -331,7 +347,9 @@ class GpuWorld(MachineWorld):
         return {
             **dict.fromkeys(
                 (FUSED, COPY),
-                GpuExecutor(gpus, layout, leaders, max(1, self._channels), self._names, may_load=_are_sends_over),
+                GpuExecutor(
+                    gpus, layout, leaders, max(1, self._channels), self._global_ranks, may_load=_are_sends_over
+                ),
             ),
             NCCL: self._nccl,
         }
@@ -350,10 +368,10 @@ class GpuWorld(MachineWorld):
             logger().warning("NCCL is not used: %s.", no_nccl)
         selector.paths = replace(selector.paths, no_nccl=no_nccl)
 
-    def _members(self, native: Any, names: Sequence[int]) -> Members:
+    def _members(self, native: Any, global_ranks: Sequence[int]) -> Members:
         assert self._memory is not None
         buffers = GpuBuffers(list(self._ordinals.values()))
-        return replace(super()._members(native, names), buffers=buffers, open_block=self._memory.open_block)
+        return replace(super()._members(native, global_ranks), buffers=buffers, open_block=self._memory.open_block)
 
     def _release(self, has_stopped: bool) -> None:
         """If the GPUs hang, nothing is freed: that would wait for them for ever."""

@@ -166,12 +166,12 @@ def check_alike(bootstrap: Bootstrap, choices: Sequence[Mapping[str, object]]) -
         others: dict[str, list[int]] = {}
         for rank, each in enumerate(choices):
             if each[name] != value:
-                others.setdefault(f"{name}={each[name]}", []).append(bootstrap.names[rank])
+                others.setdefault(f"{name}={each[name]}", []).append(bootstrap.global_ranks[rank])
         if others:
             differing = ", and ".join(f"{plural('rank', ranks)} {setting}" for setting, ranks in others.items())
             raise bootstrap.unanimous(
                 MismatchError(
-                    f"Setting up: rank {bootstrap.names[0]} has {name}={value}, but {differing}. "
+                    f"Setting up: rank {bootstrap.global_ranks[0]} has {name}={value}, but {differing}. "
                     "Every rank needs the same."
                 )
             )

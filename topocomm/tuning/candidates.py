@@ -9,9 +9,11 @@ from topocomm.runtime import executor
 from topocomm.schedule.staging import Staging
 from topocomm.text import counted, format_size
 
+_STORED_NAMES = {"piece_bytes": "chunk_bytes"}
+
 
 class Candidate(NamedTuple):
-    """One way to make a call. `chunk_bytes` is the length of a piece. If that or `blocks` is 0, the model decides.
+    """One way to make a call. `piece_bytes` is the length of a piece. If that or `blocks` is 0, the model decides.
 
     NCCL's `variant` has the variables that topocomm sets for it, as in "NCCL_P2P_LEVEL=SYS NCCL_MIN_NCHANNELS=8".
     """
@@ -19,7 +21,7 @@ class Candidate(NamedTuple):
     algorithm: str
     variant: str
     engine: str
-    chunk_bytes: int = 0
+    piece_bytes: int = 0
     # These two are the fused engine's.
     protocol: str = Staging.PUSH.value
     blocks: int = 0
@@ -47,7 +49,7 @@ class Candidate(NamedTuple):
         details = {
             "copy engine": self.engine == executor.COPY,
             self.protocol: self.protocol != Staging.PUSH,
-            f"chunks of {format_size(self.chunk_bytes)}": self.chunk_bytes,
+            f"pieces of {format_size(self.piece_bytes)}": self.piece_bytes,
             counted(self.blocks, "block"): self.blocks,
             self.wire: self.wire != EXACT,
         }
@@ -55,7 +57,7 @@ class Candidate(NamedTuple):
 
     def to_dict(self) -> dict[str, Any]:
         fields = self._asdict() | {"protocol": self.engine == executor.FUSED and self.protocol}
-        return {name: value or None for name, value in fields.items()}
+        return {_STORED_NAMES.get(name, name): value or None for name, value in fields.items()}
 
 
 NCCL = Candidate("nccl", "", executor.NCCL)

@@ -35,7 +35,7 @@ def all_that_may_win(offers: Sequence[Offer]) -> list[Candidate]:
 
 def refinements(selector: Selector, subject: Subject, leader: Candidate) -> list[Candidate]:
     """The same with other lengths of pieces, numbers of blocks and engines."""
-    plain, programs = leader._replace(chunk_bytes=0, blocks=0), selector.programs
+    plain, programs = leader._replace(piece_bytes=0, blocks=0), selector.programs
     engines = (Candidate(plain.algorithm, plain.variant, each, wire=plain.wire) for each in selector.paths.engines[1:])
     others = [*programs.with_other_pieces(plain, subject), *programs.with_other_blocks(plain, subject)]
     return [plain, *others, *(each for each in engines if selector.can_serve(each, subject))]

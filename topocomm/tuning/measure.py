@@ -35,9 +35,9 @@ class Case:
 
     def key(self, deterministic: bool) -> CallKey:
         collective, size_class = self.collective, _native.size_class(self.nbytes, self.count * self.dtype.itemsize)
-        how = arithmetic.choose(self.dtype, self.op, deterministic) if collective.reduces else arithmetic.COPYING
+        chosen = arithmetic.choose(self.dtype, self.op, deterministic) if collective.reduces else arithmetic.COPYING
         op, root = self.op if collective.reduces else "sum", self.root if collective.rooted else None
-        return CallKey(collective, op, root, self.dtype, how, size_class)
+        return CallKey(collective, op, root, self.dtype, chosen, size_class)
 
     @property
     def can_be_in_place(self) -> bool:

@@ -27,9 +27,9 @@ from topocomm.tuning.candidates import Candidate, Offer, Subject
 
 # In host memory, a second round costs more than reading this much from the other ranks. Measured, with two.
 _ONE_SHOT_BYTES = 16 << 10
-_LEAST_CHUNK_BYTES = 4 << 10
-# Host processes: on either side of the usual chunk. One process: between these sizes, the threads are worth tuning.
-_HOST_CHUNKS_BYTES = (32 << 10, 128 << 10, 2 << 20)
+_LEAST_PIECE_BYTES = 4 << 10
+# Host processes: on either side of the usual piece. One process: between these sizes, the threads are worth tuning.
+_HOST_PIECES_BYTES = (32 << 10, 128 << 10, 2 << 20)
 _THREADED_BYTES = range(16 << 10, 8 << 20)
 
 
@@ -135,15 +135,15 @@ class Programs:
     def with_other_pieces(self, candidate: Candidate, subject: Subject) -> Iterator[Candidate]:
         nbytes = subject.nbytes
         if self._staging is Staging.SHARED:
-            chunks = [nbytes, nbytes // 16] if nbytes in _THREADED_BYTES else []
+            lengths = [nbytes, nbytes // 16] if nbytes in _THREADED_BYTES else []
         elif self._staging is Staging.HOST_PULL:
-            chunks = [each for each in _HOST_CHUNKS_BYTES if each // 2 < nbytes and each < 64 * nbytes]
+            lengths = [each for each in _HOST_PIECES_BYTES if each // 2 < nbytes and each < 64 * nbytes]
         elif candidate.protocol == Staging.LOW_LATENCY:
-            chunks = []
+            lengths = []
         else:
-            usual = nbytes // (self._plan(candidate._replace(chunk_bytes=0), subject).pieces or 1)
-            chunks = [each for each in (usual // 3, min(nbytes, usual * 3)) if _LEAST_CHUNK_BYTES <= each != usual]
-        return (candidate._replace(chunk_bytes=each) for each in chunks)
+            usual = nbytes // (self._plan(candidate._replace(piece_bytes=0), subject).pieces or 1)
+            lengths = [each for each in (usual // 3, min(nbytes, usual * 3)) if _LEAST_PIECE_BYTES <= each != usual]
+        return (candidate._replace(piece_bytes=each) for each in lengths)
 
     def plan(self, candidate: Candidate, subject: Subject) -> Plan:
         plan = self._plan(candidate, subject)
@@ -166,8 +166,8 @@ class Programs:
         elif zero_copy_algorithm and plan.protocol == Staging.PUSH:
             zero_copy = self._compile(plan, subject.root, Staging.ZERO_COPY)
         pieces = 0 if candidate.engine == HOST else plan.pieces or 1
-        if candidate.chunk_bytes:
-            pieces = max(1, round(subject.nbytes / candidate.chunk_bytes))
+        if candidate.piece_bytes:
+            pieces = max(1, round(subject.nbytes / candidate.piece_bytes))
         program = self._compile(plan, subject.root, self._staging_of(plan, candidate))
         return Schedule(program, pieces, zero_copy, candidate.blocks or plan.blocks or 1)
 

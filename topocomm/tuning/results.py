@@ -158,7 +158,7 @@ def _microseconds(seconds: float | None) -> float | None:
 
 
 def _timing(field: Field) -> Timing:
-    chunk_bytes = field["chunk_bytes"].optional(lambda each: each.integer(1 << 10, 2**62))
+    piece_bytes = field["chunk_bytes"].optional(lambda each: each.integer(1 << 10, 2**62))
     variant = field["variant"].optional(Field.text)
     protocol = field["protocol"].optional(Field.text) or Staging.PUSH.value
     blocks = field["blocks"].optional(lambda each: each.integer(1, 10**6))
@@ -168,7 +168,7 @@ def _timing(field: Field) -> Timing:
             field["algorithm"].text(),
             variant or "",
             field["engine"].text(),
-            chunk_bytes or 0,
+            piece_bytes or 0,
             protocol,
             blocks or 0,
             wire,

@@ -23,8 +23,8 @@ static PyObject *array_types, *stream_types, *element_types, *ops;
 static PyObject *numpy_name, *cupy_name, *memory_name;
 
 bool add_array_registry(PyObject *module) {
-    PyObject **names[] = {&numpy_name, &cupy_name, &memory_name, &data_of.name, &ptr_of.name, &device_of.name,
-                          &shape_of.name, &dtype_of.name, &contiguity_of.name};
+    PyObject **names[] = {&numpy_name,     &cupy_name,     &memory_name,   &data_of.name,      &ptr_of.name,
+                          &device_of.name, &shape_of.name, &dtype_of.name, &contiguity_of.name};
     const char *texts[] = {"numpy", "cupy", "memory", "data", "ptr", "device_id", "shape", "dtype", "_c_contiguous"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)
         if (!(*names[i] = PyUnicode_InternFromString(texts[i]))) return false;
@@ -113,8 +113,8 @@ static bool read_cupy(PyObject *object, ParsedArray *array) {
 
 /* Takes over the reference to a tuple of address, shape, type and device. */
 static bool read_tuple(PyObject *found, ParsedArray *array) {
-    const bool is_read = found && PyTuple_Check(found) && read_shape(PyTuple_GET_ITEM(found, 1), array) &&
-                         read_type(PyTuple_GET_ITEM(found, 2), array);
+    const bool is_read =
+        found && PyTuple_Check(found) && read_shape(PyTuple_GET_ITEM(found, 1), array) && read_type(PyTuple_GET_ITEM(found, 2), array);
     if (is_read) array->address = PyLong_AsVoidPtr(PyTuple_GET_ITEM(found, 0)), array->device = PyLong_AsLong(PyTuple_GET_ITEM(found, 3));
     array->is_writable = true;
     Py_XDECREF(found);

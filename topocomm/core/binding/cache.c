@@ -8,8 +8,8 @@ struct CacheEntry {
 
 static uint64_t bits_of(const CallKey *key) {
     const uint64_t size = key->size_class ? 64 - __builtin_clzll(key->size_class) : 0;
-    return (uint64_t)key->root << 32 | size << 24 | key->type << 16 | key->op << 8 | key->collective << 3 |
-           key->is_async << 2 | key->is_in_heap << 1 | key->is_captured;
+    return (uint64_t)key->root << 32 | size << 24 | key->type << 16 | key->op << 8 | key->collective << 3 | key->is_async << 2 |
+           key->is_in_heap << 1 | key->is_captured;
 }
 
 /* The entry with this key, or else the empty one where it belongs. */

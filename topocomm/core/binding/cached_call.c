@@ -29,7 +29,8 @@ static bool take_objects(ParsedCall *r, PyObject *given, bool may_be_one, PyObje
 /* One call has arrays of one library, as that decides its streams and its results. */
 static bool read_array(Reading *reading, int position, int first) {
     ParsedCall *r = &reading->parsed;
-    return read_dense_array(reading->objects[position], &r->arrays[position]) && r->arrays[position].is_tensor == r->arrays[first].is_tensor;
+    return read_dense_array(reading->objects[position], &r->arrays[position]) &&
+           r->arrays[position].is_tensor == r->arrays[first].is_tensor;
 }
 
 static bool read_inputs(Reading *reading) {
@@ -61,8 +62,8 @@ static Attempt exchange_counts(Reading *reading) {
 
 static bool allocate_output(Reading *reading, int local) {
     ParsedCall *r = &reading->parsed;
-    PyObject *made = PyObject_CallMethod(reading->self->group, "allocate", "ONiK", reading->objects[r->example - r->arrays], output_shape(r, local),
-                                         local, (unsigned long long)(uintptr_t)r->call.streams[local]);
+    PyObject *made = PyObject_CallMethod(reading->self->group, "allocate", "ONiK", reading->objects[r->example - r->arrays],
+                                         output_shape(r, local), local, (unsigned long long)(uintptr_t)r->call.streams[local]);
     PyErr_Clear();
     return (reading->objects[r->local + local] = made);
 }
@@ -73,7 +74,8 @@ static bool read_outputs(Reading *reading) {
         const ParsedArray *output = receives(r, r->config->first_local + i) ? &r->arrays[i] : NULL;
         if (output && (reading->objects[position] || !is_whole(r))) {
             output = &r->arrays[position];
-            if ((!reading->objects[position] && !allocate_output(reading, i)) || !read_array(reading, position, r->example - r->arrays)) return false;
+            if ((!reading->objects[position] && !allocate_output(reading, i)) || !read_array(reading, position, r->example - r->arrays))
+                return false;
         }
         if (place_arrays(r, i, output)) return false;
     }
@@ -89,7 +91,8 @@ static bool read_streams(Reading *reading) {
     const bool is_list = is_list_of(chosen, r->local);
     if (chosen != Py_None && !is_list && config->gpu_count > 1) return false;
     for (int i = 0; i < r->local; i++)
-        if (!read_stream(is_list ? PySequence_Fast_GET_ITEM(chosen, i) : chosen, reading->objects[i], device_of(config, i), &r->call.streams[i]))
+        if (!read_stream(is_list ? PySequence_Fast_GET_ITEM(chosen, i) : chosen, reading->objects[i], device_of(config, i),
+                         &r->call.streams[i]))
             return false;
     r->key.is_captured = are_captured(reading->self->core, r->call.streams);
     r->call.is_captured = r->key.is_captured > 0;
@@ -222,9 +225,11 @@ __attribute__((flatten)) PyObject *cached_call(PyObject *object, PyObject *const
     const GroupConfig *config = self->core->config;
     const int collective = PyLong_AsLong(arguments[COLLECTIVE]);
     /* Constants let the compiler drop the loops and most branches, for the calls that take well under a microsecond. */
-#define OF_ONE_RANK(code) !config->takes_lists && collective == (code) ? call_in_turn(self, arguments, forced, code, 1, false)
-    PyObject *result = OF_ONE_RANK(ALL_REDUCE) : OF_ONE_RANK(REDUCE_SCATTER) : OF_ONE_RANK(ALL_GATHER) : OF_ONE_RANK(BROADCAST)
-                     : call_in_turn(self, arguments, forced, collective, config->local_count, config->takes_lists);
+#define OF_ONE_RANK(code) !config->takes_lists &&collective == (code) ? call_in_turn(self, arguments, forced, code, 1, false)
+    PyObject *result = OF_ONE_RANK(ALL_REDUCE)
+        : OF_ONE_RANK(REDUCE_SCATTER)
+        : OF_ONE_RANK(ALL_GATHER)
+        : OF_ONE_RANK(BROADCAST) : call_in_turn(self, arguments, forced, collective, config->local_count, config->takes_lists);
     end_turn(self);
     return result;
 }

@@ -35,8 +35,8 @@ static bool read_regions(PyObject *regions, int count, Array *arrays) {
     if (PyList_Size(regions) != count) return PyErr_Format(PyExc_ValueError, "expected %d regions", count);
     for (Array *array = arrays; array < arrays + count; array++) {
         PyObject *axes;
-        if (!PyArg_ParseTuple(PyList_GET_ITEM(regions, array - arrays), "KLO!K", &array->address, &array->count, &PyTuple_Type,
-                              &axes, &array->staging))
+        if (!PyArg_ParseTuple(PyList_GET_ITEM(regions, array - arrays), "KLO!K", &array->address, &array->count, &PyTuple_Type, &axes,
+                              &array->staging))
             return false;
         if ((array->axes = PyTuple_GET_SIZE(axes) / 2) > MAX_AXES) return PyErr_Format(PyExc_ValueError, "too many axes");
         for (int i = 0; i < array->axes; i++)
@@ -56,8 +56,8 @@ static PyObject *launch(PyObject *self, PyObject *arguments) {
     PyObject *regions, *handles, *kept, *result = NULL;
     Py_ssize_t row_bytes;
     int has_counts, is_async, is_captured;
-    if (!PyArg_ParseTuple(arguments, "O&O&y#OOOppp", read_prepared, &call.prepared, read_shape, &call, &call.rows, &row_bytes,
-                          &regions, &handles, &kept, &has_counts, &is_async, &is_captured) ||
+    if (!PyArg_ParseTuple(arguments, "O&O&y#OOOppp", read_prepared, &call.prepared, read_shape, &call, &call.rows, &row_bytes, &regions,
+                          &handles, &kept, &has_counts, &is_async, &is_captured) ||
         !take_turn(SELF))
         return NULL;
     const int local = SELF->core->config->local_count;
@@ -67,8 +67,7 @@ static PyObject *launch(PyObject *self, PyObject *arguments) {
     call.has_counts = has_counts, call.is_async = is_async, call.is_captured = is_captured;
     if (read_regions(regions, 2 * local, arrays) && read_handles(handles, local, streams)) {
         find_in_heap(SELF->core, &call);
-        if (run_dispatch(SELF, &call, is_async || SELF->core->gpus ? kept : NULL))
-            result = PyLong_FromUnsignedLongLong(call.ticket);
+        if (run_dispatch(SELF, &call, is_async || SELF->core->gpus ? kept : NULL)) result = PyLong_FromUnsignedLongLong(call.ticket);
     }
     end_turn(SELF);
     return result;
@@ -81,8 +80,9 @@ static PyObject *exchange_bytes(PyObject *self, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O&O&y#", read_prepared, &call.prepared, read_shape, &call, &own, &bytes) || !take_turn(SELF))
         return NULL;
     const GroupConfig *config = SELF->core->config;
-    PyObject *every = config->notices && bytes > PAYLOAD_BYTES ? PyErr_Format(PyExc_ValueError, "too many bytes")
-                                                               : PyBytes_FromStringAndSize(NULL, bytes * (config->size / config->local_count));
+    PyObject *every = config->call_headers && bytes > PAYLOAD_BYTES
+                          ? PyErr_Format(PyExc_ValueError, "too many bytes")
+                          : PyBytes_FromStringAndSize(NULL, bytes * (config->size / config->local_count));
     if (every && !run_exchange(SELF, &call, own, bytes, PyBytes_AS_STRING(every))) Py_CLEAR(every);
     end_turn(SELF);
     return every;
@@ -91,8 +91,8 @@ static PyObject *exchange_bytes(PyObject *self, PyObject *arguments) {
 static PyObject *remember(PyObject *self, PyObject *arguments) {
     CallKey key;
     const Prepared *prepared;
-    if (!PyArg_ParseTuple(arguments, "(iiiiLpp)pO&", &key.collective, &key.op, &key.root, &key.type, &key.size_class,
-                          &key.is_in_heap, &key.is_captured, &key.is_async, read_prepared, &prepared))
+    if (!PyArg_ParseTuple(arguments, "(iiiiLpp)pO&", &key.collective, &key.op, &key.root, &key.type, &key.size_class, &key.is_in_heap,
+                          &key.is_captured, &key.is_async, read_prepared, &prepared))
         return NULL;
     return cache_add(&SELF->cache, &key, prepared) ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }

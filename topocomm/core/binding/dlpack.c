@@ -54,7 +54,7 @@ PyObject *read_dlpack(PyObject *Py_UNUSED(module), PyObject *capsule) {
     } else if (!(tensor = PyCapsule_GetPointer(capsule, "dltensor"))) {
         return NULL;
     }
-    return Py_BuildValue("K(iii)NNO", (unsigned long long)(uintptr_t)tensor->data + tensor->byte_offset, tensor->code,
-                         tensor->bits, tensor->lanes, tuple_of(tensor->shape, tensor->ndim),
+    return Py_BuildValue("K(iii)NNO", (unsigned long long)(uintptr_t)tensor->data + tensor->byte_offset, tensor->code, tensor->bits,
+                         tensor->lanes, tuple_of(tensor->shape, tensor->ndim),
                          tensor->strides ? tuple_of(tensor->strides, tensor->ndim) : Py_NewRef(Py_None), is_writable);
 }

@@ -37,8 +37,8 @@ static PyObject *combine_rows(PyObject *Py_UNUSED(module), PyObject *arguments) 
     Py_ssize_t bytes, weight_bytes;
     Reduction reduction = {.targets = &target, .target_count = 1};
     int streams = false;
-    if (!PyArg_ParseTuple(arguments, "KKKny#i|p", &loop, &target, &rows, &bytes, &reduction.weights,
-                          &weight_bytes, &reduction.divisor, &streams))
+    if (!PyArg_ParseTuple(arguments, "KKKny#i|p", &loop, &target, &rows, &bytes, &reduction.weights, &weight_bytes, &reduction.divisor,
+                          &streams))
         return NULL;
     reduction.streams = streams && (uintptr_t)target % LINE_BYTES == 0;
     reduction.source_count = weight_bytes / sizeof(float);
@@ -72,7 +72,8 @@ static PyObject *combine_narrow(PyObject *Py_UNUSED(module), PyObject *arguments
     for (int row = 0; row < given->row_count; row++)
         sources[row] = (is_narrow[row] = row != given->exact_row) ? given->rows + row * row_bytes : given->exact;
     is_narrow[given->row_count] = given->narrow_target, is_narrow[given->row_count + 1] = false;
-    const Reduction reduction = {targets + !targets[0], sources, given->weights, given->row_count, !!targets[0] + !!targets[1], given->divisor};
+    const Reduction reduction = {targets + !targets[0],       sources,       given->weights, given->row_count,
+                                 !!targets[0] + !!targets[1], given->divisor};
     Py_BEGIN_ALLOW_THREADS
     const uint64_t callers = use_default_rounding();
     loop(&(NarrowReduction){reduction, is_narrow, given->narrow_target}, given->count);
@@ -114,7 +115,10 @@ static PyObject *exchange_capture_mode(PyObject *Py_UNUSED(module), PyObject *nu
 }
 
 static PyObject *remap(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    struct { void *address; size_t bytes; } *mapping;
+    struct {
+        void *address;
+        size_t bytes;
+    } *mapping;
     unsigned long long bytes, offset;
     int file;
     if (!PyArg_ParseTuple(arguments, "KKiK", &mapping, &bytes, &file, &offset)) return NULL;

@@ -4,7 +4,8 @@
 #include "../src/rows.h"
 
 #define WITHOUT_GIL(statement) \
-    Py_BEGIN_ALLOW_THREADS statement; \
+    Py_BEGIN_ALLOW_THREADS     \
+    statement;                 \
     Py_END_ALLOW_THREADS
 
 static PyObject *find(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -65,12 +66,8 @@ static PyObject *draw(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 PyMethodDef row_functions[] = {
-    {"find_rows", find, METH_VARARGS, NULL},
-    {"index_rows", enter, METH_VARARGS, NULL},
-    {"unindex_rows", unindex, METH_VARARGS, NULL},
-    {"renumber_rows", renumber, METH_VARARGS, NULL},
-    {"take_rows", take, METH_VARARGS, NULL},
-    {"put_rows", put, METH_VARARGS, NULL},
-    {"draw_rows", draw, METH_VARARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {"find_rows", find, METH_VARARGS, NULL},       {"index_rows", enter, METH_VARARGS, NULL},
+    {"unindex_rows", unindex, METH_VARARGS, NULL}, {"renumber_rows", renumber, METH_VARARGS, NULL},
+    {"take_rows", take, METH_VARARGS, NULL},       {"put_rows", put, METH_VARARGS, NULL},
+    {"draw_rows", draw, METH_VARARGS, NULL},       {NULL, NULL, 0, NULL},
 };

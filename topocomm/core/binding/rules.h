@@ -38,7 +38,9 @@ static inline bool receives(const ParsedCall *r, int rank) { return target_of(r-
 static inline bool is_scatter(const ParsedCall *r) { return r->splits && source_of(r->key.collective) == ROOT; }
 /* Its arrays are neither split nor concatenated. */
 static inline bool is_whole(const ParsedCall *r) { return !r->splits && !r->concatenates; }
-static inline int device_of(const GroupConfig *config, int local) { return config->gpus ? config->gpus[config->gpu_of[local]].ordinal : -1; }
+static inline int device_of(const GroupConfig *config, int local) {
+    return config->gpus ? config->gpus[config->gpu_of[local]].ordinal : -1;
+}
 static inline int64_t length_of(const ParsedArray *array) { return array->axes ? array->shape[0] : 1; }
 static inline int layout_of(const ParsedCall *r, const ParsedArray *array) { return r->converter ? array->layout : 0; }
 
@@ -57,13 +59,15 @@ static inline Refusal check_inputs(ParsedCall *r) {
     const bool has_one_input = is_scatter(r) && r->takes_lists;
     r->example = &r->arrays[has_one_input ? r->key.root : 0];
     for (const ParsedArray *each = r->arrays + 1; !has_one_input && each < r->arrays + r->local; each++)
-        if (!has_rows_like(each, r->example) || (!r->concatenates && (each->axes != r->example->axes || length_of(each) != length_of(r->example))))
+        if (!has_rows_like(each, r->example) ||
+            (!r->concatenates && (each->axes != r->example->axes || length_of(each) != length_of(r->example))))
             return "unlike";
     return NULL;
 }
 
 static inline bool read_counts(PyObject *counts, int size, int64_t *rows) {
-    PyObject *list = PyList_CheckExact(counts) || PyTuple_CheckExact(counts) ? Py_NewRef(counts) : PyObject_CallMethod(counts, "tolist", NULL);
+    PyObject *list =
+        PyList_CheckExact(counts) || PyTuple_CheckExact(counts) ? Py_NewRef(counts) : PyObject_CallMethod(counts, "tolist", NULL);
     bool is_read = list && is_list_of(list, size);
     for (int i = 0; is_read && i < size; i++) {
         PyObject *count = PySequence_Fast_GET_ITEM(list, i);
@@ -87,7 +91,9 @@ static inline Refusal split_rows(ParsedCall *r, int position, PyObject *counts, 
 }
 
 /* An all_to_all among processes, in which each knows only the rows that it sends. */
-static inline bool must_exchange_counts(const ParsedCall *r) { return r->splits && r->concatenates && r->call.has_counts && !r->takes_lists; }
+static inline bool must_exchange_counts(const ParsedCall *r) {
+    return r->splits && r->concatenates && r->call.has_counts && !r->takes_lists;
+}
 
 /* The rows of each segment. Gathers concatenate arrays on axis 0, and scatters split them there. */
 static inline Refusal find_rows(ParsedCall *r) {
@@ -196,7 +202,9 @@ static inline Refusal check_overlap(ParsedCall *r) {
     return NULL;
 }
 
-static inline int64_t bytes_of(const ParsedCall *r) { return message_bytes(&r->call, r->key.collective, r->example->itemsize, r->config->size); }
+static inline int64_t bytes_of(const ParsedCall *r) {
+    return message_bytes(&r->call, r->key.collective, r->example->itemsize, r->config->size);
+}
 
 static inline int64_t size_class_of(const ParsedCall *r) {
     int64_t longest = 0;

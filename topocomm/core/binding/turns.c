@@ -46,8 +46,9 @@ bool take_turn_even_if_failed(PyDispatcher *self) {
     const bool has_turn = self->depth && self->owner == thread;
     /* A thread that has the turn and is in the core is running a signal handler or a finaliser. */
     if (has_turn ? self->is_in_core : self->depth && !self->lock)
-        return refuse("Another thread is in a call on this communicator. Ranks match calls by their order, so use it from "
-                      "one thread at a time, or give each thread its own with split().");
+        return refuse(
+            "Another thread is in a call on this communicator. Ranks match calls by their order, so use it from "
+            "one thread at a time, or give each thread its own with split().");
     if (!has_turn && self->lock && !wait_for_lock(self->lock)) return false;
     self->owner = thread, self->depth++;
     if (self->core) return true;
@@ -94,7 +95,8 @@ static bool poll_python(Caller *caller, Dispatcher *core) {
     if (warns) {
         char name[NAME_BYTES];
         self->warned_call = core->calls;
-        Py_XDECREF(PyObject_CallMethod(self->group, "warn_of_wait", "sKd", name_call(core, name), (unsigned long long)core->awaited, waited));
+        Py_XDECREF(
+            PyObject_CallMethod(self->group, "warn_of_wait", "sKd", name_call(core, name), (unsigned long long)core->awaited, waited));
     }
     const bool goes_on = !PyErr_Occurred() && !PyErr_CheckSignals();
     drop_gil(caller);
@@ -175,7 +177,8 @@ static bool enqueue_in_python(Dispatcher *core, const Call *call, void *const *s
     PyObject *regions = PyTuple_New(2 * config->local_count), *counts = PyTuple_New(call->segment_count);
     PyObject *handles = PyTuple_New(config->gpu_count);
     for (int i = 0; regions && i < 2 * config->local_count; i++) PyTuple_SET_ITEM(regions, i, region_of(&call->arrays[i]));
-    for (int i = 0; counts && i < call->segment_count; i++) PyTuple_SET_ITEM(counts, i, PyLong_FromLongLong(call->rows[i] * call->row_length));
+    for (int i = 0; counts && i < call->segment_count; i++)
+        PyTuple_SET_ITEM(counts, i, PyLong_FromLongLong(call->rows[i] * call->row_length));
     for (int i = 0; handles && i < config->gpu_count; i++) PyTuple_SET_ITEM(handles, i, PyLong_FromVoidPtr(streams[i]));
     return finish_hook(gil, PyObject_CallMethod(((PyDispatcher *)core->owner)->group, "run_callback", "sONNN", name_call(core, name),
                                                 call->prepared->callback, regions, counts, handles));

@@ -20,19 +20,23 @@ static uint64_t word_of(const Dispatcher *dispatcher, int rank, uint64_t number)
     return __atomic_load_n(&dispatcher->config->logs[rank].words[number % LOGGED_CALLS], __ATOMIC_SEQ_CST);
 }
 
-static uint64_t own_word(const Dispatcher *dispatcher, uint64_t number) { return word_of(dispatcher, dispatcher->config->first_local, number); }
+static uint64_t own_word(const Dispatcher *dispatcher, uint64_t number) {
+    return word_of(dispatcher, dispatcher->config->first_local, number);
+}
 
 /* A bit for each process that has not made this call. */
 static uint64_t absent_from(const Dispatcher *dispatcher, uint64_t number) {
     uint64_t absent = 0;
     for (int rank = 0; rank < dispatcher->config->size; rank++)
-        if (calls_ahead(word_of(dispatcher, rank, number), number << LOG_NUMBER_SHIFT) < 0) absent |= 1ULL << dispatcher->config->processes[rank];
+        if (calls_ahead(word_of(dispatcher, rank, number), number << LOG_NUMBER_SHIFT) < 0)
+            absent |= 1ULL << dispatcher->config->processes[rank];
     return absent;
 }
 
 /* Goes as far as all the ranks have come. False if it stops at a call on which they differ. */
 static bool compare_calls(Dispatcher *dispatcher) {
-    for (uint64_t number; (number = dispatcher->confirmed + 1) <= dispatcher->logged && !absent_from(dispatcher, number); dispatcher->confirmed++)
+    for (uint64_t number; (number = dispatcher->confirmed + 1) <= dispatcher->logged && !absent_from(dispatcher, number);
+         dispatcher->confirmed++)
         for (int rank = 0; rank < dispatcher->config->size; rank++)
             if (!confirms(word_of(dispatcher, rank, number), own_word(dispatcher, number))) return false;
     return true;

@@ -3,7 +3,7 @@
  * Each rank writes a hash of each call to its ring in shared memory, and then reads the others' rings. So the last rank
  * to make a call always sees whether all have made the same, and fails the communicator if not. The kernel of a rank
  * that was earlier then spoils its output, as its handshake fails. Calls that do wait for the others are logged too, and
- * afterwards use the notices of peers.h. */
+ * afterwards use the call headers of peers.h. */
 #pragma once
 
 #include "dispatcher.h"

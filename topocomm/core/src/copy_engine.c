@@ -5,7 +5,9 @@
 
 enum { HAND_OVER_THREADS = 128 };
 
-#define FOR_EACH_BIT(index, bits) for (int index = 0; index < COPY_STREAMS; index++) if ((bits) >> index & 1)
+#define FOR_EACH_BIT(index, bits)                      \
+    for (int index = 0; index < COPY_STREAMS; index++) \
+        if ((bits) >> index & 1)
 
 int count_copy_rounds(const GroupConfig *config, const Prepared *prepared, const Pipeline *pipeline) {
     int end = 0;
@@ -48,7 +50,8 @@ static void locate(const CopyCall *call, const Table *table, const Step *step, c
     }
     *first = call->pipeline->segments[launch->segments[step->segment]].first[operand->buffer] + start;
     /* The descriptions of strided arrays lie in the order of the launch's arrays. */
-    const Array *description = call->config->gpus[call->g].strided, *array = local_array(call->config, call->call, launch->arrays[operand->array]);
+    const Array *description = call->config->gpus[call->g].strided,
+                *array = local_array(call->config, call->call, launch->arrays[operand->array]);
     for (int i = 0; i < operand->array; i++) description += local_array(call->config, call->call, launch->arrays[i])->axes > 0;
     *handle = array->axes ? STRIDED | (uintptr_t)description : (uintptr_t)array->address;
 }
@@ -78,9 +81,11 @@ static int issue_copy(CopyCall *call, const Table *table, const Step *step, int 
     call->used |= bit, call->unmarked |= bit;
     void *stream = call->copies->streams[step->position];
     /* A copy engine takes no strides. */
-    if ((move.source | move.target) & STRIDED) return launch_move(&call->prepared->launches[call->g], stream, &move, call->prepared->channels);
+    if ((move.source | move.target) & STRIDED)
+        return launch_move(&call->prepared->launches[call->g], stream, &move, call->prepared->channels);
     const int64_t bytes = move.count / slice * each + wire_bytes(table->wire, move.count % slice, itemsize);
-    const Copy copy = {(char *)move.target + move.target_first * itemsize, (char *)move.source + move.source_first * itemsize, bytes, piece_bytes};
+    const Copy copy = {(char *)move.target + move.target_first * itemsize, (char *)move.source + move.source_first * itemsize, bytes,
+                       piece_bytes};
     Copy *last = &pending[step->position];
     if (SLOTS_BEFORE(*source) && last->target + last->piece_bytes == copy.target && last->source + last->piece_bytes == copy.source) {
         last->bytes = last->piece_bytes + bytes, last->piece_bytes += piece_bytes;

@@ -21,8 +21,8 @@ enum { LONG_BYTES = 65536 };
 
 const char *name_call(const Dispatcher *dispatcher, char name[NAME_BYTES]) {
     const char *suffix = dispatcher->config->name_suffix;
-    snprintf(name, NAME_BYTES, "%s #%llu%s", suffix ? "send" : dispatcher->call_name,
-             (unsigned long long)dispatcher->calls, suffix ? suffix : "");
+    snprintf(name, NAME_BYTES, "%s #%llu%s", suffix ? "send" : dispatcher->call_name, (unsigned long long)dispatcher->calls,
+             suffix ? suffix : "");
     return name;
 }
 
@@ -71,7 +71,7 @@ bool find_in_heap(const Dispatcher *dispatcher, Call *call) {
 /* On the host, for ranks that all belong to this process, or whose arrays it can all address. */
 static bool run_tiled(Dispatcher *dispatcher, const Call *call, const Prepared *prepared, Caller *caller) {
     const GroupConfig *config = dispatcher->config;
-    const int threads = config->notices ? 1 : prepared->channels;
+    const int threads = config->call_headers ? 1 : prepared->channels;
     if (threads > dispatcher->tile_threads) {
         free(dispatcher->tile_scratch);
         dispatcher->tile_scratch = aligned_alloc(LINE_BYTES, (size_t)threads * TILE_SCRATCH_BYTES);
@@ -80,7 +80,7 @@ static bool run_tiled(Dispatcher *dispatcher, const Call *call, const Prepared *
     }
     Segment segments[call->segment_count];
     const Pipeline pipeline = cut_message(call, prepared, config->size, segments);
-    if (!config->notices) {
+    if (!config->call_headers) {
         run_tiles(prepared, &pipeline, call->arrays, dispatcher->tile_scratch, threads);
         return true;
     }
@@ -133,7 +133,7 @@ static Outcome run_call(Dispatcher *dispatcher, Call *call, Caller *caller) {
 
 static Outcome begin_call(Dispatcher *dispatcher, Call *call, Caller *caller) {
     const GroupConfig *config = dispatcher->config;
-    call->needs_launch_order = config->gpu_count && config->notices && launches_sends();
+    call->needs_launch_order = config->gpu_count && config->call_headers && launches_sends();
     dispatcher->calls++;
     dispatcher->call_name = call->prepared->name, dispatcher->timeout = call->timeout;
     if (has_failed(config->state)) return FAILED;
@@ -155,7 +155,7 @@ static Outcome end_call(Dispatcher *dispatcher, const Call *call, Outcome outcom
     if (outcome == FAILED) {
         give_up(dispatcher);
         if (!dispatcher->first_failed) dispatcher->first_failed = call->ticket;
-    } else if (dispatcher->config->notices) {
+    } else if (dispatcher->config->call_headers) {
         mark_finished(dispatcher);
     }
     atomic_store_explicit(&dispatcher->launched, call->ticket, memory_order_release);
@@ -230,11 +230,12 @@ static bool await_queue(Dispatcher *dispatcher, Caller *caller) {
 
 Outcome dispatch(Dispatcher *dispatcher, Call *call, Caller *caller) {
     const GroupConfig *config = dispatcher->config;
-    if (call->prepared->exact && message_bytes(call, call->prepared->collective, call->prepared->itemsize, config->size) < LEAST_NARROW_BYTES)
+    if (call->prepared->exact &&
+        message_bytes(call, call->prepared->collective, call->prepared->itemsize, config->size) < LEAST_NARROW_BYTES)
         call->prepared = call->prepared->exact;
     /* On GPUs a collective only waits for the other hosts, which is not worth a thread. */
-    const bool is_queued = call->is_async && !call->is_captured &&
-                           (!config->gpu_count || config->queues_gpu_calls || call->prepared->kind == AGREE_ONLY);
+    const bool is_queued =
+        call->is_async && !call->is_captured && (!config->gpu_count || config->queues_gpu_calls || call->prepared->kind == AGREE_ONLY);
     if (!is_queued && !await_queue(dispatcher, caller)) return give_up(dispatcher);
     call->ticket = ++dispatcher->issued, call->timeout = config->state->timeout;
     /* A graph's replays are in no log, so the ranks must agree on a call before it is captured. */
@@ -261,8 +262,7 @@ bool open_dispatcher(Dispatcher *dispatcher) {
 }
 
 bool close_dispatcher(Dispatcher *dispatcher, int64_t nanoseconds) {
-    if (!queue_stop(&dispatcher->queue, nanoseconds) || !close_proxies(dispatcher, nanoseconds) ||
-        !stop_watchdog(dispatcher, nanoseconds))
+    if (!queue_stop(&dispatcher->queue, nanoseconds) || !close_proxies(dispatcher, nanoseconds) || !stop_watchdog(dispatcher, nanoseconds))
         return false;
     close_gpus(dispatcher);
     free(dispatcher->tile_scratch);

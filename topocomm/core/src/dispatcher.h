@@ -38,9 +38,9 @@ struct Dispatcher {
     const GroupConfig *config;
     const Hooks *hooks;
     void *owner;
-    uint64_t calls;         /* Counts the calls that the ranks have compared, so it is the same in all of them. */
-    const char *call_name;  /* Of the latest. */
-    double timeout;         /* Of the latest. */
+    uint64_t calls;        /* Counts the calls that the ranks have compared, so it is the same in all of them. */
+    const char *call_name; /* Of the latest. */
+    double timeout;        /* Of the latest. */
     uint64_t signature;
     atomic_ullong logged;   /* The latest call in the call log, */
     uint64_t confirmed;     /* and the latest up to which all the ranks' logs are known to agree. */

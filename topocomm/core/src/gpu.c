@@ -20,9 +20,7 @@ static Context save_context(void) {
     return (Context){current, current};
 }
 
-static int switch_to(Context *context, void *wanted) {
-    return context->now == wanted ? 0 : driver.set_context(context->now = wanted);
-}
+static int switch_to(Context *context, void *wanted) { return context->now == wanted ? 0 : driver.set_context(context->now = wanted); }
 
 static bool restore_context(const Dispatcher *dispatcher, Context *context, int error) {
     const char *name = NULL;
@@ -35,7 +33,7 @@ static bool restore_context(const Dispatcher *dispatcher, Context *context, int 
 }
 
 /* Runs the statement for GPU `g`, with its context current, until `error` is set. */
-#define FOR_EACH_GPU(dispatcher, saved, error)                         \
+#define FOR_EACH_GPU(dispatcher, saved, error)                          \
     for (int g = 0; !error && g < (dispatcher)->config->gpu_count; g++) \
         if (!(error = switch_to(saved, (dispatcher)->config->gpus[g].context)))
 
@@ -57,7 +55,7 @@ bool order_side_streams(Dispatcher *dispatcher, const Call *call) {
     if (!uses_side_stream(call)) return true;
     Context context = save_context();
     int error = 0;
-    FOR_EACH_GPU(dispatcher, &context, error)
+    FOR_EACH_GPU (dispatcher, &context, error)
         for (int local = 0; !error && local < config->local_count; local++)
             if (config->gpu_of[local] == g)
                 error = call->ready ? driver.wait(config->gpus[g].side_stream, call->ready[g], 0)
@@ -125,10 +123,11 @@ static int launch_kernels(Dispatcher *dispatcher, const Call *call, const Prepar
     RunArguments arguments[gpu_count];
     CopyCall copies[gpu_count];
     /* Part by part: a launch blocks when its GPU's queue is full, and that queue waits for the other GPUs. */
-    const int parts = prepared->kind == COPIES ? count_copy_rounds(dispatcher->config, prepared, &pipeline)
-                      : prepared->low_latency_blocks ? pipeline.pieces : 1;
+    const int parts = prepared->kind == COPIES       ? count_copy_rounds(dispatcher->config, prepared, &pipeline)
+                      : prepared->low_latency_blocks ? pipeline.pieces
+                                                     : 1;
     for (int part = 0; part < parts; part++)
-        FOR_EACH_GPU(dispatcher, context, error) {
+        FOR_EACH_GPU (dispatcher, context, error) {
             ShortArguments short_arguments;
             const Gpu *gpu = &dispatcher->config->gpus[g];
             const Launch *launch = &prepared->launches[g];
@@ -138,7 +137,9 @@ static int launch_kernels(Dispatcher *dispatcher, const Call *call, const Prepar
             arguments[g].job = job, arguments[g].part = part;
             const int blocks = prepared->low_latency_blocks ? prepared->low_latency_blocks : prepared->channels;
             if (prepared->kind == COPIES) {
-                if (part == 0) copies[g] = (CopyCall){dispatcher->config, call, prepared, &pipeline, g, uses[g].stream, dispatcher->gpus[g].marker, uses[g].copies};
+                if (part == 0)
+                    copies[g] = (CopyCall){dispatcher->config,         call,          prepared, &pipeline, g, uses[g].stream,
+                                           dispatcher->gpus[g].marker, uses[g].copies};
                 TRY(issue_copy_round(&copies[g], &arguments[g], part, parts));
             } else if (is_short) {
                 TRY(launch_collective(gpu, launch->run_short, blocks, 0, uses[g].stream, &short_arguments));
@@ -156,7 +157,7 @@ static int launch_together(Dispatcher *dispatcher, const Call *call, const Prepa
     CallStream uses[MAX_RANKS];
     void *streams[MAX_RANKS];
     int error = 0;
-    FOR_EACH_GPU(dispatcher, context, error) {
+    FOR_EACH_GPU (dispatcher, context, error) {
         TRY(begin_on_stream(dispatcher, call, prepared, g, &uses[g]));
         streams[g] = uses[g].stream;
         if (is_nccl) TRY(stage(dispatcher, call, g, INPUT, streams[g]));
@@ -164,7 +165,7 @@ static int launch_together(Dispatcher *dispatcher, const Call *call, const Prepa
     if (!error && !(is_nccl ? enqueue_nccl(dispatcher, call, streams) : dispatcher->hooks->enqueue(dispatcher, call, streams)))
         error = GAVE_UP;
     driver.get_context(&context->now);
-    FOR_EACH_GPU(dispatcher, context, error) {
+    FOR_EACH_GPU (dispatcher, context, error) {
         if (is_nccl) TRY(stage(dispatcher, call, g, OUTPUT, streams[g]));
         TRY(end_on_stream(dispatcher, call, g, &uses[g]));
     }
@@ -173,7 +174,8 @@ static int launch_together(Dispatcher *dispatcher, const Call *call, const Prepa
 
 bool launch_on_gpus(Dispatcher *dispatcher, const Call *call, const Prepared *prepared) {
     Context context = save_context();
-    const int error = (prepared->kind == KERNEL || prepared->kind == COPIES ? launch_kernels : launch_together)(dispatcher, call, prepared, &context);
+    const int error =
+        (prepared->kind == KERNEL || prepared->kind == COPIES ? launch_kernels : launch_together)(dispatcher, call, prepared, &context);
     return restore_context(dispatcher, &context, error);
 }
 
@@ -182,7 +184,7 @@ bool record_ready_events(Dispatcher *dispatcher, const Call *call) {
     if (!dispatcher->gpus) return true;
     Context context = save_context();
     int error = 0;
-    FOR_EACH_GPU(dispatcher, &context, error)
+    FOR_EACH_GPU (dispatcher, &context, error)
         if (!(error = driver.create_event(&call->ready[g], CU_EVENT_DISABLE_TIMING)))
             error = driver.record(call->ready[g], call->streams[g], 0);
     return restore_context(dispatcher, &context, error);
@@ -211,7 +213,7 @@ int are_captured(const Dispatcher *dispatcher, void *const *streams) {
 bool order_after_call(Dispatcher *dispatcher, uint64_t ticket, void *const *streams) {
     Context context = save_context();
     int error = 0;
-    FOR_EACH_GPU(dispatcher, &context, error)
+    FOR_EACH_GPU (dispatcher, &context, error)
         for (int local = 0; !error && local < dispatcher->config->local_count; local++)
             if (dispatcher->config->gpu_of[local] == g) error = order_after_ticket(&dispatcher->gpus[g], ticket, streams[local]);
     return restore_context(dispatcher, &context, error);
@@ -230,7 +232,7 @@ uint64_t first_running_ticket(Dispatcher *dispatcher) {
     if (!dispatcher->gpus) return first;
     Context context = save_context();
     int error = 0;
-    FOR_EACH_GPU(dispatcher, &context, error)
+    FOR_EACH_GPU (dispatcher, &context, error)
         if (!(error = first_running(&dispatcher->gpus[g], &own)) && own < first) first = own;
     /* A context that CUDA has lost runs nothing any more. */
     restore_context(dispatcher, &context, error);
@@ -242,7 +244,7 @@ bool are_graphs_running(Dispatcher *dispatcher) {
     Context context = save_context();
     bool is_running = false;
     int error = 0;
-    FOR_EACH_GPU(dispatcher, &context, error)
+    FOR_EACH_GPU (dispatcher, &context, error)
         if (!is_running) error = is_replaying(&dispatcher->gpus[g], &is_running);
     return restore_context(dispatcher, &context, error) && is_running;
 }
@@ -252,7 +254,7 @@ bool open_gpus(Dispatcher *dispatcher) {
     if (!load_driver() || !(dispatcher->gpus = calloc(dispatcher->config->gpu_count, sizeof(GpuQueue)))) return false;
     Context context = save_context();
     int error = 0;
-    FOR_EACH_GPU(dispatcher, &context, error) error = open_gpu_queue(&dispatcher->gpus[g]);
+    FOR_EACH_GPU (dispatcher, &context, error) error = open_gpu_queue(&dispatcher->gpus[g]);
     return restore_context(dispatcher, &context, error);
 }
 
@@ -260,7 +262,7 @@ void close_gpus(Dispatcher *dispatcher) {
     if (!dispatcher->gpus) return;
     Context context = save_context();
     int error = 0;
-    FOR_EACH_GPU(dispatcher, &context, error) close_gpu_queue(&dispatcher->gpus[g]);
+    FOR_EACH_GPU (dispatcher, &context, error) close_gpu_queue(&dispatcher->gpus[g]);
     switch_to(&context, context.before);
     free(dispatcher->gpus);
     dispatcher->gpus = NULL;

@@ -15,7 +15,8 @@ int launch_kernel(void *kernel, int blocks, int threads, void *stream, void *arg
  * launch, it is ready to start when the kernel before it ends. */
 int launch_collective(const Gpu *gpu, void *kernel, int blocks, int shared_bytes, void *stream, void *arguments) {
     static const LaunchAttribute attributes[] = {{CU_MEM_SYNC_DOMAIN, {CU_REMOTE_DOMAIN}}, {CU_DEPENDENT_LAUNCH, {1}}};
-    const LaunchConfig config = {{gpu->rank_count, blocks, 1}, {KERNEL_THREADS, 1, 1}, shared_bytes, stream, attributes, gpu->launch_attributes};
+    const LaunchConfig config = {{gpu->rank_count, blocks, 1}, {KERNEL_THREADS, 1, 1}, shared_bytes, stream, attributes,
+                                 gpu->launch_attributes};
     return driver.launch(&config, kernel, &arguments, NULL);
 }
 

@@ -13,7 +13,7 @@ static atomic_bool has_send_threads;
 static unsigned long long local_gpus;
 
 void add_to_launch_order(const GroupConfig *config) {
-    if (config->gpu_count && config->notices && config->queues_gpu_calls) has_send_threads = true;
+    if (config->gpu_count && config->call_headers && config->queues_gpu_calls) has_send_threads = true;
 }
 
 bool launches_sends(void) { return has_send_threads; }

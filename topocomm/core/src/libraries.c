@@ -15,21 +15,36 @@ static bool load(const char *library, const char *const *names, void **functions
 
 /* Every driver since CUDA 12.0 has these versions. */
 bool load_driver(void) {
-    static const char *const names[sizeof driver / sizeof(void *)] = {
-        "cuCtxGetCurrent", "cuCtxSetCurrent", "cuLaunchKernelEx", "cuEventCreate", "cuEventDestroy_v2",
-        "cuEventRecordWithFlags", "cuEventQuery", "cuStreamWaitEvent",
-        "cuStreamGetCaptureInfo_v2", "cuThreadExchangeStreamCaptureMode", "cuGetErrorName",
-        "cuStreamCreate", "cuStreamDestroy_v2", "cuMemcpyAsync", "cuStreamGetId", "cuStreamSynchronize",
-        "cuGraphAddEventWaitNode", "cuGraphAddEventRecordNode", "cuGraphAddDependencies",
-        "cuStreamUpdateCaptureDependencies", "cuUserObjectCreate", "cuGraphRetainUserObject"};
+    static const char *const names[sizeof driver / sizeof(void *)] = {"cuCtxGetCurrent",
+                                                                      "cuCtxSetCurrent",
+                                                                      "cuLaunchKernelEx",
+                                                                      "cuEventCreate",
+                                                                      "cuEventDestroy_v2",
+                                                                      "cuEventRecordWithFlags",
+                                                                      "cuEventQuery",
+                                                                      "cuStreamWaitEvent",
+                                                                      "cuStreamGetCaptureInfo_v2",
+                                                                      "cuThreadExchangeStreamCaptureMode",
+                                                                      "cuGetErrorName",
+                                                                      "cuStreamCreate",
+                                                                      "cuStreamDestroy_v2",
+                                                                      "cuMemcpyAsync",
+                                                                      "cuStreamGetId",
+                                                                      "cuStreamSynchronize",
+                                                                      "cuGraphAddEventWaitNode",
+                                                                      "cuGraphAddEventRecordNode",
+                                                                      "cuGraphAddDependencies",
+                                                                      "cuStreamUpdateCaptureDependencies",
+                                                                      "cuUserObjectCreate",
+                                                                      "cuGraphRetainUserObject"};
     static bool is_loaded;
     return is_loaded || (is_loaded = load("libcuda.so.1", names, (void **)&driver, sizeof names / sizeof *names));
 }
 
 bool load_nccl(void) {
     static const char *const names[sizeof nccl / sizeof(void *)] = {
-        "ncclGroupStart", "ncclGroupEnd", "ncclAllReduce", "ncclReduceScatter", "ncclAllGather", "ncclReduce",
-        "ncclBroadcast", "ncclSend", "ncclRecv", "ncclCommGetAsyncError", "ncclCommAbort", "ncclGetErrorString"};
+        "ncclGroupStart", "ncclGroupEnd", "ncclAllReduce", "ncclReduceScatter",     "ncclAllGather", "ncclReduce",
+        "ncclBroadcast",  "ncclSend",     "ncclRecv",      "ncclCommGetAsyncError", "ncclCommAbort", "ncclGetErrorString"};
     static bool is_loaded;
     return is_loaded || (is_loaded = load("libnccl.so.2", names, (void **)&nccl, sizeof names / sizeof *names));
 }

@@ -22,10 +22,10 @@ typedef struct {
     unsigned attribute_count;
 } LaunchConfig;
 
-#define TRY(call)                         \
-    do {                                  \
-        const int error_ = (call);        \
-        if (error_) return error_;        \
+#define TRY(call)                  \
+    do {                           \
+        const int error_ = (call); \
+        if (error_) return error_; \
     } while (0)
 
 extern struct Driver {

@@ -16,7 +16,7 @@ typedef struct {
     const char *const *sources;
     const float *weights; /* Of each source, in a mean. */
     int source_count, target_count;
-    int divisor; /* Of a finished sum; 1 for none. */
+    int divisor;     /* Of a finished sum; 1 for none. */
     uint64_t reused; /* A bit for each source that another core wrote, and that this one will write next. */
     bool streams;    /* The results bypass the caches, as streaming.h describes. The targets start on a line. */
 } Reduction;

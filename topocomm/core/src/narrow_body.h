@@ -42,18 +42,30 @@ INLINE void store_block(char *to, const Block *block, int type) {
     }
 }
 
-INLINE float from_bits(uint32_t bits) { return (union { uint32_t bits; float value; }){bits}.value; }
-INLINE uint32_t to_bits(float value) { return (union { float value; uint32_t bits; }){value}.bits; }
+INLINE float from_bits(uint32_t bits) {
+    return (union {
+               uint32_t bits;
+               float value;
+           }){bits}
+        .value;
+}
+INLINE uint32_t to_bits(float value) {
+    return (union {
+               float value;
+               uint32_t bits;
+           }){value}
+        .bits;
+}
 
 INLINE Block decode_int8(const char *from, uint16_t scale) {
     Block block;
     const float step = from_bits((uint32_t)(scale & 0x7fff) << 16);
     EACH_VECTOR block.vectors[v] = CONVERT(widen_codes(from + v * LANES), f32) * step;
     if (__builtin_expect(scale >> 15, 0)) EACH_VECTOR {
-        const i32 code = widen_codes(from + v * LANES);
-        const i32 special = SELECT(code == WIRE_NAN, (i32){} + (INFINITY_BITS | 0x400000), (code & INT32_MIN) | INFINITY_BITS);
-        block.vectors[v] = SELECT((code > WIRE_LARGEST) | (code < -WIRE_LARGEST), (f32)special, block.vectors[v]);
-    }
+            const i32 code = widen_codes(from + v * LANES);
+            const i32 special = SELECT(code == WIRE_NAN, (i32){} + (INFINITY_BITS | 0x400000), (code & INT32_MIN) | INFINITY_BITS);
+            block.vectors[v] = SELECT((code > WIRE_LARGEST) | (code < -WIRE_LARGEST), (f32)special, block.vectors[v]);
+        }
     return block;
 }
 
@@ -79,9 +91,10 @@ INLINE uint16_t encode_int8(char *to, const Block *block) {
     const float rounder = 0x1.8p23f;
     EACH_VECTOR results[v] = (i32)(block->vectors[v] / from_bits(scale << 16) + rounder) - (int32_t)to_bits(rounder);
     if (__builtin_expect(has_special, 0)) EACH_VECTOR {
-        const i32 infinite = SELECT((i32)block->vectors[v] < 0, (i32){} - (WIRE_LARGEST + 1), (i32){} + (WIRE_LARGEST + 1));
-        results[v] = SELECT(magnitudes[v] > INFINITY_BITS, (i32){} + WIRE_NAN, SELECT(magnitudes[v] == INFINITY_BITS, infinite, results[v]));
-    }
+            const i32 infinite = SELECT((i32)block->vectors[v] < 0, (i32){} - (WIRE_LARGEST + 1), (i32){} + (WIRE_LARGEST + 1));
+            results[v] =
+                SELECT(magnitudes[v] > INFINITY_BITS, (i32){} + WIRE_NAN, SELECT(magnitudes[v] == INFINITY_BITS, infinite, results[v]));
+        }
     store_codes(to, results);
     return scale | has_special << 15;
 }
@@ -144,11 +157,11 @@ INLINE void combine_block(const NarrowReduction *narrow, int64_t at, int count, 
     }
 }
 
-#define NARROW_LOOP(name, type, wire, is_mean)                                                                  \
-    static TARGET void name(const NarrowReduction *narrow, int64_t items) {                                     \
-        int64_t at = 0;                                                                                         \
+#define NARROW_LOOP(name, type, wire, is_mean)                                                                         \
+    static TARGET void name(const NarrowReduction *narrow, int64_t items) {                                            \
+        int64_t at = 0;                                                                                                \
         for (; at + WIRE_BLOCK <= items; at += WIRE_BLOCK) combine_block(narrow, at, WIRE_BLOCK, type, wire, is_mean); \
-        if (at < items) combine_block(narrow, at, items - at, type, wire, is_mean);                             \
+        if (at < items) combine_block(narrow, at, items - at, type, wire, is_mean);                                    \
     }
 
 NARROW_LOOP(f32_sum_bf16, AS_F32, WIRE_BF16, false)
@@ -159,6 +172,6 @@ NARROW_LOOP(bf16_sum_int8, AS_BF16, WIRE_INT8, false)
 NARROW_LOOP(bf16_mean_int8, AS_BF16, WIRE_INT8, true)
 
 #define NARROW_ENTRY(name) {#name, (Loop)(void (*)(void))name}
-#define NARROW_ENTRIES                                                                                                  \
+#define NARROW_ENTRIES                                                                                               \
     NARROW_ENTRY(f32_sum_bf16), NARROW_ENTRY(f32_sum_int8), NARROW_ENTRY(f16_sum_int8), NARROW_ENTRY(f16_mean_int8), \
         NARROW_ENTRY(bf16_sum_int8), NARROW_ENTRY(bf16_mean_int8)

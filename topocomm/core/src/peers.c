@@ -32,30 +32,30 @@ typedef struct {
     _Alignas(128) atomic_uint sleepers;
     atomic_ullong finished_call;
     Description description;
-} Notice;
-_Static_assert(sizeof(Notice) <= NOTICE_BYTES && offsetof(Notice, tiny) == TINY_OFFSET, "Python places scratch by these");
+} CallHeader;
+_Static_assert(sizeof(CallHeader) <= CALL_HEADER_BYTES && offsetof(CallHeader, tiny) == TINY_OFFSET, "Python places scratch by these");
 
-static Notice *notice_of(const Dispatcher *dispatcher, int rank) {
-    return (Notice *)(dispatcher->config->notices + (2 * rank + (dispatcher->calls & 1)) * dispatcher->config->half);
+static CallHeader *header_of(const Dispatcher *dispatcher, int rank) {
+    return (CallHeader *)(dispatcher->config->call_headers + (2 * rank + (dispatcher->calls & 1)) * dispatcher->config->half);
 }
 
-static Notice *own_notice(const Dispatcher *dispatcher) { return notice_of(dispatcher, dispatcher->config->first_local); }
+static CallHeader *own_header(const Dispatcher *dispatcher) { return header_of(dispatcher, dispatcher->config->first_local); }
 
 /* A futex is 32 bits: these are the ones that change with every post. */
-static void futex(Notice *notice, int operation, uint32_t value, const struct timespec *timeout) {
-    uint32_t *low = (uint32_t *)&notice->progress + (__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__);
+static void futex(CallHeader *header, int operation, uint32_t value, const struct timespec *timeout) {
+    uint32_t *low = (uint32_t *)&header->progress + (__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__);
     syscall(SYS_futex, low, operation, value, timeout);
 }
 
 /* Without a fence, which would wait for the cache line. So it can miss a rank that is just falling asleep. */
 static void post(Dispatcher *dispatcher, int rounds) {
-    Notice *own = own_notice(dispatcher);
+    CallHeader *own = own_header(dispatcher);
     atomic_store_explicit(&own->progress, PROGRESS(dispatcher->calls, rounds), memory_order_release);
     if (atomic_load_explicit(&own->sleepers, memory_order_relaxed)) futex(own, FUTEX_WAKE, INT_MAX, NULL);
 }
 
-static bool has_reached(Notice *notice, uint64_t progress) {
-    return HAS_REACHED(atomic_load_explicit(&notice->progress, memory_order_acquire), progress);
+static bool has_reached(CallHeader *header, uint64_t progress) {
+    return HAS_REACHED(atomic_load_explicit(&header->progress, memory_order_acquire), progress);
 }
 
 /* False if the communicator has failed, or fails now because a rank is gone or the deadline has passed. */
@@ -69,9 +69,9 @@ static bool may_go_on_waiting(Dispatcher *dispatcher, int awaited, int64_t start
         const int process = config->processes[rank];
         const bool is_gone = !is_open(state, process) || !is_alive(state, process);
         /* Read after that: a rank may finish the call and leave at any moment. */
-        if (is_gone && notice_of(dispatcher, rank)->finished_call != dispatcher->calls)
+        if (is_gone && header_of(dispatcher, rank)->finished_call != dispatcher->calls)
             lost |= 1ULL << process, have_closed &= !is_open(state, process);
-        if (!has_reached(notice_of(dispatcher, rank), PROGRESS(dispatcher->calls, 0))) absent |= 1ULL << process;
+        if (!has_reached(header_of(dispatcher, rank), PROGRESS(dispatcher->calls, 0))) absent |= 1ULL << process;
     }
     dispatcher->awaited = absent ? absent : 1ULL << config->processes[awaited];
     dispatcher->waiting_since = started;
@@ -84,43 +84,43 @@ static bool may_go_on_waiting(Dispatcher *dispatcher, int awaited, int64_t start
  *
  * A yield to a thread that computes loses a whole time slice, whereas a sleeper gets its core back when it is woken. So
  * once that has happened to the queue's thread, it does not yield for a while, unless the application waits for it. */
-static bool await_yielding(Dispatcher *dispatcher, Notice *notice, uint64_t progress, int64_t started, bool is_queued) {
+static bool await_yielding(Dispatcher *dispatcher, CallHeader *header, uint64_t progress, int64_t started, bool is_queued) {
     if (is_queued && started < dispatcher->core_shared_until && !dispatcher->queue_waiters) return false;
     const int64_t end = started + (dispatcher->config->is_crowded ? CROWDED_YIELD_NANOSECONDS : YIELD_NANOSECONDS);
     for (int64_t before = started, now; before < end; before = now) {
         sched_yield();
         now = nanoseconds();
         if (is_queued && now - before > TIME_SLICE_NANOSECONDS) dispatcher->core_shared_until = now + CORE_SHARED_NANOSECONDS;
-        if (has_reached(notice, progress)) return true;
+        if (has_reached(header, progress)) return true;
     }
     return false;
 }
 
 static __attribute__((cold, noinline)) bool await_slowly(Dispatcher *dispatcher, int rank, uint64_t progress, Caller *caller) {
-    Notice *notice = notice_of(dispatcher, rank);
+    CallHeader *header = header_of(dispatcher, rank);
     if (caller) caller->will_block(caller);
     const int64_t started = nanoseconds();
-    if (await_yielding(dispatcher, notice, progress, started, !caller)) return true;
+    if (await_yielding(dispatcher, header, progress, started, !caller)) return true;
     bool may_go_on = true;
-    atomic_fetch_add(&notice->sleepers, 1);
+    atomic_fetch_add(&header->sleepers, 1);
     /* The first sleep is short, as a post at this very moment may not see the sleeper. */
     for (int64_t polled = started, longest = FIRST_SLEEP_NANOSECONDS; may_go_on; longest = POLL_NANOSECONDS) {
-        const uint64_t seen = atomic_load(&notice->progress);
-        if (!HAS_REACHED(seen, progress)) futex(notice, FUTEX_WAIT, seen, &(struct timespec){0, longest});
-        if (has_reached(notice, progress)) break;
+        const uint64_t seen = atomic_load(&header->progress);
+        if (!HAS_REACHED(seen, progress)) futex(header, FUTEX_WAIT, seen, &(struct timespec){0, longest});
+        if (has_reached(header, progress)) break;
         if (nanoseconds() - polled < POLL_NANOSECONDS) continue;
         polled = nanoseconds();
         may_go_on = may_go_on_waiting(dispatcher, rank, started) && (!caller || caller->poll(caller, dispatcher));
     }
-    atomic_fetch_sub(&notice->sleepers, 1);
+    atomic_fetch_sub(&header->sleepers, 1);
     dispatcher->waiting_since = 0;
     return may_go_on;
 }
 
 static inline bool await(Dispatcher *dispatcher, int rank, int rounds, Caller *caller) {
     const uint64_t progress = PROGRESS(dispatcher->calls, rounds);
-    Notice *notice = notice_of(dispatcher, rank);
-    for (int spins = dispatcher->config->is_crowded ? SPINS : 0; !has_reached(notice, progress); spins++) {
+    CallHeader *header = header_of(dispatcher, rank);
+    for (int spins = dispatcher->config->is_crowded ? SPINS : 0; !has_reached(header, progress); spins++) {
         if (spins == SPINS) return await_slowly(dispatcher, rank, progress, caller);
         relax();
     }
@@ -133,9 +133,7 @@ static bool await_all(Dispatcher *dispatcher, int rounds, Caller *caller) {
     return true;
 }
 
-static uint64_t signature_of(const Call *call) {
-    return hash_of(call) << 1 | call->needs_launch_order * NEEDS_LAUNCH_ORDER;
-}
+static uint64_t signature_of(const Call *call) { return hash_of(call) << 1 | call->needs_launch_order * NEEDS_LAUNCH_ORDER; }
 
 /* All ranks have seen that their calls differ, so all come here, to tell each other how. */
 static __attribute__((cold, noinline)) Outcome describe(Dispatcher *dispatcher, const Call *call, Caller *caller) {
@@ -144,11 +142,11 @@ static __attribute__((cold, noinline)) Outcome describe(Dispatcher *dispatcher, 
     describe_call(call, &own);
     Mismatch *mismatch = new_mismatch(dispatcher, call);
     bool has_all = mismatch;
-    if (has_all && config->notices) {
-        own_notice(dispatcher)->description = own;
+    if (has_all && config->call_headers) {
+        own_header(dispatcher)->description = own;
         post(dispatcher, DESCRIBED);
         has_all = await_all(dispatcher, DESCRIBED, caller);
-        for (int rank = 0; rank < config->size; rank++) mismatch->descriptions[rank] = notice_of(dispatcher, rank)->description;
+        for (int rank = 0; rank < config->size; rank++) mismatch->descriptions[rank] = header_of(dispatcher, rank)->description;
     } else if (has_all) {
         has_all = dispatcher->hooks->all_gather(dispatcher, &own, sizeof own, mismatch->descriptions);
     }
@@ -170,8 +168,8 @@ static Outcome compare_across_machines(Dispatcher *dispatcher, Call *call, Calle
 }
 
 void announce(Dispatcher *dispatcher, const Call *call, int rounds) {
-    if (!dispatcher->config->notices) return;
-    Notice *own = own_notice(dispatcher);
+    if (!dispatcher->config->call_headers) return;
+    CallHeader *own = own_header(dispatcher);
     own->signature = dispatcher->signature = signature_of(call);
     own->places[INPUT] = call->places[INPUT];
     own->places[OUTPUT] = call->places[OUTPUT];
@@ -179,7 +177,7 @@ void announce(Dispatcher *dispatcher, const Call *call, int rounds) {
 }
 
 bool take_senders_length(Dispatcher *dispatcher, Call *call, Caller *caller) {
-    int64_t *length = (int64_t *)notice_of(dispatcher, 0)->payload;
+    int64_t *length = (int64_t *)header_of(dispatcher, 0)->payload;
     if (!dispatcher->config->first_local) return *length = call->rows[0], true;
     if (!await(dispatcher, 0, 0, caller)) return false;
     if (*length < call->rows[0]) *(int64_t *)call->rows = call->shape[0] = call->arrays[OUTPUT].count = *length;
@@ -192,7 +190,7 @@ static inline Outcome compare(Dispatcher *dispatcher, Call *call, bool *are_in_h
     *are_in_heap = call->places[INPUT] >= 0;
     for (int rank = 0; rank < size; rank++) {
         if (rank == own) continue;
-        const Notice *theirs = notice_of(dispatcher, rank);
+        const CallHeader *theirs = header_of(dispatcher, rank);
         if (!await(dispatcher, rank, 0, caller)) return FAILED;
         differences |= theirs->signature ^ dispatcher->signature;
         *are_in_heap &= theirs->places[INPUT] >= 0;
@@ -203,7 +201,7 @@ static inline Outcome compare(Dispatcher *dispatcher, Call *call, bool *are_in_h
 
 Outcome agree(Dispatcher *dispatcher, Call *call, bool *are_in_heap, Caller *caller) {
     const GroupConfig *config = dispatcher->config;
-    if (config->notices) return compare(dispatcher, call, are_in_heap, caller);
+    if (config->call_headers) return compare(dispatcher, call, are_in_heap, caller);
     *are_in_heap = call->places[INPUT] >= 0;
     return config->local_count == config->size ? DONE : compare_across_machines(dispatcher, call, caller);
 }
@@ -211,13 +209,12 @@ Outcome agree(Dispatcher *dispatcher, Call *call, bool *are_in_heap, Caller *cal
 Outcome agree_and_gather(Dispatcher *dispatcher, Call *call, const void *own, int64_t bytes, void *every, Caller *caller) {
     const GroupConfig *config = dispatcher->config;
     bool unused;
-    if (config->notices) memcpy(own_notice(dispatcher)->payload, own, bytes);
+    if (config->call_headers) memcpy(own_header(dispatcher)->payload, own, bytes);
     announce(dispatcher, call, 0);
     const Outcome outcome = agree(dispatcher, call, &unused, caller);
     if (outcome != DONE) return outcome;
-    if (config->notices)
-        for (int rank = 0; rank < config->size; rank++)
-            memcpy((char *)every + rank * bytes, notice_of(dispatcher, rank)->payload, bytes);
+    if (config->call_headers)
+        for (int rank = 0; rank < config->size; rank++) memcpy((char *)every + rank * bytes, header_of(dispatcher, rank)->payload, bytes);
     else if (config->local_count == config->size)
         memcpy(every, own, bytes);
     else if (!dispatcher->hooks->all_gather(dispatcher, own, bytes, every))
@@ -230,8 +227,13 @@ __attribute__((flatten)) Outcome agree_and_run_rounds(Dispatcher *dispatcher, Ca
     const Table *table = prepared->table;
     Segment segments[call->segment_count];
     unsigned char *swaps = &dispatcher->swaps[dispatcher->calls & 1][prepared->swap_group % SWAP_GROUPS];
-    Run run = {prepared, table, cut_message(call, prepared, dispatcher->config->size, segments),
-                     call->arrays, dispatcher->calls, *swaps, dispatcher->store_costs};
+    Run run = {prepared,
+               table,
+               cut_message(call, prepared, dispatcher->config->size, segments),
+               call->arrays,
+               dispatcher->calls,
+               *swaps,
+               dispatcher->store_costs};
     const int pieces = run.pipeline.pieces;
     const bool has_output = prepared->has_first_output && call->arrays[OUTPUT].address;
     const bool is_early = call->places[INPUT] < 0 && (!has_output || prepared->splits_first_round);
@@ -264,7 +266,7 @@ __attribute__((flatten)) Outcome agree_and_run_rounds(Dispatcher *dispatcher, Ca
 }
 
 bool find_peer_array(Dispatcher *dispatcher, int rank, int buffer, char **address) {
-    const int64_t place = notice_of(dispatcher, rank)->places[buffer], block = place >> OFFSET_BITS;
+    const int64_t place = header_of(dispatcher, rank)->places[buffer], block = place >> OFFSET_BITS;
     *address = NULL;
     if (place == NO_ARRAY) return true;
     if (!dispatcher->peer_blocks[rank][block] && !dispatcher->hooks->open_block(dispatcher, rank, block)) return false;
@@ -281,5 +283,5 @@ void release_other_ranks(Dispatcher *dispatcher) { post(dispatcher, 1); }
 bool await_first_rank(Dispatcher *dispatcher, Caller *caller) { return await(dispatcher, 0, 1, caller); }
 
 void mark_finished(Dispatcher *dispatcher) {
-    atomic_store_explicit(&own_notice(dispatcher)->finished_call, dispatcher->calls, memory_order_release);
+    atomic_store_explicit(&own_header(dispatcher)->finished_call, dispatcher->calls, memory_order_release);
 }

@@ -1,6 +1,6 @@
 /* How the processes of a group compare their calls, and on the host run their rounds.
  *
- * Each process has two halves of shared memory, for even and odd calls: a notice, then its scratch. None finishes a call
+ * Each process has two halves of shared memory, for even and odd calls: a call header, then its scratch. None finishes a call
  * before all have announced it, so whoever starts call n knows that all are done with call n - 2, and with that half. */
 #pragma once
 

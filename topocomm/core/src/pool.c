@@ -36,8 +36,7 @@ static void *help(void *unused) {
 
 /* Also runs in the child of a fork, which has none of the helpers. */
 static void reset(void) {
-    pool = (struct Pool){
-        .lock = PTHREAD_MUTEX_INITIALIZER, .offered = PTHREAD_COND_INITIALIZER, .finished = PTHREAD_COND_INITIALIZER};
+    pool = (struct Pool){.lock = PTHREAD_MUTEX_INITIALIZER, .offered = PTHREAD_COND_INITIALIZER, .finished = PTHREAD_COND_INITIALIZER};
 }
 
 __attribute__((constructor)) static void set_up(void) {

@@ -31,9 +31,7 @@ bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
 
 /* False if the thread cannot be started. */
 bool queue_push(Queue *queue, QueuedTask *task);
-static inline bool queue_is_idle(const Queue *queue) {
-    return queue->finished == queue->pushed || queue->generation != process_generation;
-}
+static inline bool queue_is_idle(const Queue *queue) { return queue->finished == queue->pushed || queue->generation != process_generation; }
 /* Waits until more than `finished` tasks have finished, or for so long. */
 void queue_wait(Queue *queue, uint64_t finished, int64_t nanoseconds);
 /* For a task that runs until the queue `is_stopping`: sleeps until then, or for so long. */

@@ -86,7 +86,8 @@ static __attribute__((noinline)) void run_narrow(const Run *run, const Slice *sl
     bool is_narrow[MAX_SOURCES + MAX_TARGETS];
     for (int64_t done = 0; done < slice->length; done += WIRE_GROUP) {
         const int64_t count = lesser(WIRE_GROUP, slice->length - done), start = slice->start + done;
-        NarrowReduction narrow = {{places + step->source_count, (const char *const *)places, weights, step->source_count, 0, step->divisor}, is_narrow};
+        NarrowReduction narrow = {{places + step->source_count, (const char *const *)places, weights, step->source_count, 0, step->divisor},
+                                  is_narrow};
         bool scatters = false;
         for (int i = 0, used = 0; i < step->source_count + step->target_count; i++) {
             const bool is_source = i < step->source_count, in_scratch = operands[i].buffer == SCRATCH;
@@ -98,7 +99,9 @@ static __attribute__((noinline)) void run_narrow(const Run *run, const Slice *sl
             scatters |= !is_source && !place;
             narrow.reduction.target_count += !is_source;
             is_narrow[used] = in_scratch;
-            places[used++] = place ? place + wire_bytes(in_scratch ? run->table->wire : WIRE_EXACT, done, itemsize) : is_source ? gathered : scattered;
+            places[used++] = place       ? place + wire_bytes(in_scratch ? run->table->wire : WIRE_EXACT, done, itemsize)
+                             : is_source ? gathered
+                                         : scattered;
         }
         ((NarrowLoop)run->prepared->loop)(&narrow, count);
         if (scatters) scatter(&run->arrays[OUTPUT], scattered, first[OUTPUT] + start, count, itemsize);
@@ -134,7 +137,8 @@ static inline __attribute__((always_inline)) void add_to_batch(const Run *run, B
     }
     for (int i = 0; i < step->target_count; i++, operand++)
         if (!is_skipped(run, operand) && (targets[written] = place_of(run, slice, operand))) written++;
-    batch->reductions[batch->count++] = (Reduction){targets, (const char *const *)sources, weights, step->source_count, written, step->divisor, reused, streams};
+    batch->reductions[batch->count++] =
+        (Reduction){targets, (const char *const *)sources, weights, step->source_count, written, step->divisor, reused, streams};
     batch->bytes = bytes;
 }
 
@@ -177,7 +181,8 @@ void run_round(const Run *run, int round, int channel) {
         if (piece >= pieces) continue;
         const struct Span span = span_of(step, &run->pipeline.segments[step->segment], run->pipeline.shift);
         const int64_t before = ((int64_t)piece * run->prepared->channels + channel) * span.slice;
-        const Slice slice = {step, piece, span.first + before, lesser(span.slice, span.length - before), channel * slice_bytes(table->wire, span.slice, itemsize)};
+        const Slice slice = {step, piece, span.first + before, lesser(span.slice, span.length - before),
+                             channel * slice_bytes(table->wire, span.slice, itemsize)};
         if (slice.length <= 0) continue;
         if (table->wire)
             run_narrow(run, &slice);

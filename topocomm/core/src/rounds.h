@@ -15,7 +15,7 @@ typedef struct {
     unsigned swaps;    /* How often the slots have traded places before this call. The same in every rank. */
     StoreCosts *costs; /* The thread's for copies and for reductions. Without them it never streams to scratch. */
     bool streams_output;
-    unsigned skipped;         /* A bit for each buffer that is not written. */
+    unsigned skipped; /* A bit for each buffer that is not written. */
 } Run;
 
 static inline bool is_due(const Wait *wait, int round, int pieces) {

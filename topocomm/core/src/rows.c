@@ -35,9 +35,7 @@ static void take_batches(void *context, int thread __attribute__((unused))) {
         work->batch(work, first, first + BATCH < work->count ? first + BATCH : work->count);
 }
 
-static void share(Work *work, int threads) {
-    run_together(take_batches, work, work->count < 4 * BATCH ? 1 : threads);
-}
+static void share(Work *work, int threads) { run_together(take_batches, work, work->count < 4 * BATCH ? 1 : threads); }
 
 static void find_batch(Work *work, int64_t first, int64_t end) {
     const uint32_t *slots = work->slots;
@@ -55,8 +53,8 @@ static void find_batch(Work *work, int64_t first, int64_t end) {
     work->missing += missing;
 }
 
-int64_t find_rows(const uint32_t *slots, int64_t slot_count, const uint64_t *ids, int64_t row_count, const uint64_t *wanted,
-                  int64_t count, int64_t *rows, int threads) {
+int64_t find_rows(const uint32_t *slots, int64_t slot_count, const uint64_t *ids, int64_t row_count, const uint64_t *wanted, int64_t count,
+                  int64_t *rows, int threads) {
     Work work = {find_batch, slots, ids, wanted, .rows = rows, .slot_count = slot_count, .row_count = row_count, .count = count};
     share(&work, threads);
     return work.missing;

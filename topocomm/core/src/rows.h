@@ -4,8 +4,8 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
-int64_t find_rows(const uint32_t *slots, int64_t slot_count, const uint64_t *ids, int64_t row_count, const uint64_t *wanted,
-                  int64_t count, int64_t *rows, int threads);
+int64_t find_rows(const uint32_t *slots, int64_t slot_count, const uint64_t *ids, int64_t row_count, const uint64_t *wanted, int64_t count,
+                  int64_t *rows, int threads);
 void index_rows(uint32_t *slots, int64_t slot_count, const uint64_t *ids, atomic_ullong *indexed, int64_t end);
 void unindex_rows(uint32_t *slots, int64_t slot_count, const uint64_t *ids, int64_t row_count, const int64_t *rows, int64_t count);
 void renumber_rows(uint32_t *slots, int64_t slot_count, const uint64_t *ids, const int64_t *from, const int64_t *to, int64_t count);

@@ -11,6 +11,4 @@ static inline bool has_failed(const State *state) { return __atomic_load_n(&stat
 /* Fails the communicator on every rank. The first report stands. */
 void fail(State *state, int cause, uint64_t processes, const char *call, const char *text);
 bool is_alive(const State *state, int process);
-static inline bool is_open(const State *state, int process) {
-    return __atomic_load_n(&state->statuses[process], __ATOMIC_ACQUIRE) == OPEN;
-}
+static inline bool is_open(const State *state, int process) { return __atomic_load_n(&state->statuses[process], __ATOMIC_ACQUIRE) == OPEN; }

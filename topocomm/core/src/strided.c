@@ -3,24 +3,31 @@
 #include <stdbool.h>
 #include <string.h>
 
-static inline void copy_items(char *to, int64_t to_stride, const char *from, int64_t from_stride, int64_t count,
-                              size_t itemsize) {
+static inline void copy_items(char *to, int64_t to_stride, const char *from, int64_t from_stride, int64_t count, size_t itemsize) {
     for (int64_t i = 0; i < count; i++) memcpy(to + i * to_stride, from + i * from_stride, itemsize);
 }
 
-static void copy_row(char *to, int64_t to_stride, const char *from, int64_t from_stride, int64_t count,
-                     int64_t itemsize) {
+static void copy_row(char *to, int64_t to_stride, const char *from, int64_t from_stride, int64_t count, int64_t itemsize) {
     if (to_stride == from_stride) {
         memcpy(to, from, count * itemsize);
         return;
     }
     /* With a constant size, each memcpy is one move. */
     switch (itemsize) {
-        case 1: copy_items(to, to_stride, from, from_stride, count, 1); break;
-        case 2: copy_items(to, to_stride, from, from_stride, count, 2); break;
-        case 4: copy_items(to, to_stride, from, from_stride, count, 4); break;
-        case 8: copy_items(to, to_stride, from, from_stride, count, 8); break;
-        default: copy_items(to, to_stride, from, from_stride, count, 16);
+        case 1:
+            copy_items(to, to_stride, from, from_stride, count, 1);
+            break;
+        case 2:
+            copy_items(to, to_stride, from, from_stride, count, 2);
+            break;
+        case 4:
+            copy_items(to, to_stride, from, from_stride, count, 4);
+            break;
+        case 8:
+            copy_items(to, to_stride, from, from_stride, count, 8);
+            break;
+        default:
+            copy_items(to, to_stride, from, from_stride, count, 16);
     }
 }
 

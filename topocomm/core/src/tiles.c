@@ -27,8 +27,7 @@ typedef struct {
 static bool next_chunk(const Job *job, Chunk *chunk) {
     const Step *first = chunk->end, *last = STEPS_OF(job->prepared->table) + job->prepared->table->step_count;
     if (first == last) return false;
-    while (chunk->end < last && chunk->end->segment == first->segment && chunk->end->begin == first->begin &&
-           chunk->end->end == first->end)
+    while (chunk->end < last && chunk->end->segment == first->segment && chunk->end->begin == first->begin && chunk->end->end == first->end)
         chunk->end++;
     chunk->steps = first, chunk->segment = &job->pipeline->segments[first->segment];
     chunk->span = span_of(first, chunk->segment, job->pipeline->shift);
@@ -37,8 +36,8 @@ static bool next_chunk(const Job *job, Chunk *chunk) {
 
 /* For a step with a narrow wire, or with an operand that is strided or not wanted, whose place is null.
  * `first` counts within the segment. */
-static void run_irregular(const Job *job, const Chunk *chunk, const Operand *operands, Reduction reduction, int64_t first,
-                          int64_t count, char *spare) {
+static void run_irregular(const Job *job, const Chunk *chunk, const Operand *operands, Reduction reduction, int64_t first, int64_t count,
+                          char *spare) {
     const int itemsize = job->prepared->itemsize, source_count = reduction.source_count, target_count = reduction.target_count;
     char *const *places = reduction.targets;
     char *sources[MAX_SOURCES], *targets[MAX_TARGETS + 1];
@@ -90,8 +89,9 @@ static void run_range(const Job *job, const Chunk *chunk, int64_t start, int64_t
         const int64_t count = lesser(most, stop - start);
         for (const Step *step = chunk->steps; step < chunk->end; step++) {
             const int at = step->first_operand - chunk->steps->first_operand;
-            const Reduction reduction = {places + at + step->source_count, (const char *const *)places + at, weights + at,
-                                         step->source_count, step->target_count, .divisor = step->divisor};
+            const Reduction reduction = {
+                places + at + step->source_count, (const char *const *)places + at, weights + at, step->source_count, step->target_count,
+                .divisor = step->divisor};
             if (is_regular)
                 combine(job->prepared->loop, &reduction, count * itemsize);
             else

@@ -28,15 +28,16 @@ void trace_call(const GroupConfig *config, const Call *call, uint64_t number, in
     char line[1024], error[2 * NAME_BYTES] = "";
     if (has_disagreed || is_failure)
         snprintf(error, sizeof error, ", \"error\": \"%s\"",
-                 has_disagreed ? "MismatchError"
-                 : has_failed(config->state) ? error_name(config->state->shared) : "KeyboardInterrupt");
-    const int length = snprintf(
-        line, sizeof line,
-        ",\n{\"name\": \"%s\", \"ph\": \"X\", \"pid\": %d, \"tid\": %ld, \"ts\": %lld.%03lld, \"dur\": %lld.%03lld, "
-        "\"args\": {\"bytes\": %lld, \"number\": %llu, %s%s}}" END,
-        config->name ? config->name : prepared->name, trace->rank, syscall(SYS_gettid), start / 1000, start % 1000,
-        duration / 1000, duration % 1000, (long long)message_bytes(call, prepared->collective, prepared->itemsize, config->size),
-        (unsigned long long)number, prepared->trace_fields, error);
+                 has_disagreed               ? "MismatchError"
+                 : has_failed(config->state) ? error_name(config->state->shared)
+                                             : "KeyboardInterrupt");
+    const int length =
+        snprintf(line, sizeof line,
+                 ",\n{\"name\": \"%s\", \"ph\": \"X\", \"pid\": %d, \"tid\": %ld, \"ts\": %lld.%03lld, \"dur\": %lld.%03lld, "
+                 "\"args\": {\"bytes\": %lld, \"number\": %llu, %s%s}}" END,
+                 config->name ? config->name : prepared->name, trace->rank, syscall(SYS_gettid), start / 1000, start % 1000,
+                 duration / 1000, duration % 1000, (long long)message_bytes(call, prepared->collective, prepared->itemsize, config->size),
+                 (unsigned long long)number, prepared->trace_fields, error);
     pthread_mutex_lock(&lock);
     errno = ENOSPC;
     if (!trace->error && pwrite(trace->file, line, length, trace->length) == length)

@@ -26,9 +26,7 @@ INLINE f32 widen_bf16(halves value) { return (f32)(CONVERT(value, u32) << 16); }
 /* The upper half of each lane is the result. A NaN survives this only if its lower half is zero. */
 INLINE u32 round_bits_to_bf16(u32 bits) { return bits + 0x7fff + (bits >> 16 & 1); }
 
-INLINE u32 round_to_bf16(f32 value) {
-    return SELECT(value != value, (u32)value | 0x400000, round_bits_to_bf16((u32)value));
-}
+INLINE u32 round_to_bf16(f32 value) { return SELECT(value != value, (u32)value | 0x400000, round_bits_to_bf16((u32)value)); }
 
 INLINE halves narrow_bf16(f32 value) { return CONVERT(round_to_bf16(value) >> 16, halves); }
 

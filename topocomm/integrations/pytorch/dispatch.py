@@ -18,7 +18,7 @@ from topocomm.integrations.pytorch import cpp_objects, futures, profiling
 from topocomm.integrations.pytorch.backend import Backend
 from topocomm.integrations.pytorch.dynamo import untraced
 from topocomm.integrations.pytorch.errors import for_torch
-from topocomm.integrations.pytorch.work import COMPLETED, held, hold, release_finished
+from topocomm.integrations.pytorch.work import COMPLETED, held_works, hold, release_finished
 
 # The process groups that topocomm serves.
 BACKENDS: dict[Any, Backend] = {}
@@ -95,7 +95,7 @@ def _kernel(operator: Any, method: Callable[..., Any]) -> Callable[..., Any]:
     @untraced
     def kernel(keys: Any, *arguments: Any) -> Any:
         backend = BACKENDS.get(unbox(arguments[position]))
-        if held:
+        if held_works:
             release_finished()
         try:
             is_served = backend is not None and _device_types[keys.raw_repr()] in backend.served
@@ -184,7 +184,7 @@ def _wrap_all_reduce() -> None:
             tensor = tensors[0]
             is_plain = type(tensor) is torch.Tensor and not tensor.requires_grad and not options.asyncOp
             if is_plain and not profiling.is_on() and is_usual(keys_of(tensor).raw_repr() | thread_keys().raw_repr()):
-                if held:
+                if held_works:
                     release_finished()
                 try:
                     if backend.all_reduce_directly(tensor, options.reduceOp, options.timeout.total_seconds()):

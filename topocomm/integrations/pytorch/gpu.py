@@ -9,7 +9,7 @@ import torch
 from topocomm.group.group import Group
 from topocomm.group.world import World
 from topocomm.integrations.pytorch.operations import Operation
-from topocomm.integrations.pytorch.tensors import Staging, Tensors
+from topocomm.integrations.pytorch.tensors import StagingBuffers, Tensors
 from topocomm.integrations.pytorch.work import COMPLETED, StreamWork, Work, hold
 from topocomm.runtime.cuda import api
 
@@ -18,7 +18,7 @@ class GpuGroup:
     """The ranks of a world, or the two ends of one direction of its sends."""
 
     def __init__(self, world: World, group: Group, device: Any) -> None:
-        self.world, self.group, self.device, self._staging = world, group, device, Staging(device)
+        self.world, self.group, self.device, self._staging = world, group, device, StagingBuffers(device)
         # Not from torch's pool, whose streams come round again: two calls on one stream could wait for each other.
         self._side = torch.cuda.ExternalStream(group.side_stream, device)
         # While a graph is captured, the C core still uses that one for work outside the graph.

@@ -7,7 +7,7 @@ import torch
 
 from topocomm.group.world import World
 from topocomm.integrations.pytorch.operations import Operation
-from topocomm.integrations.pytorch.tensors import Staging, Tensors
+from topocomm.integrations.pytorch.tensors import StagingBuffers, Tensors
 from topocomm.integrations.pytorch.work import COMPLETED, HostWork, Work, hold
 from topocomm.integrations.pytorch.work_queue import WorkQueue
 
@@ -18,12 +18,12 @@ class HostGroup:
     """An asynchronous call goes to the C core's thread if it can, since that never waits for the GIL."""
 
     def __init__(self, world: World) -> None:
-        self.world, self._group, self._staging, self.queue = world, world.group, Staging(CPU), WorkQueue()
+        self.world, self._group, self._staging, self.queue = world, world.group, StagingBuffers(CPU), WorkQueue()
 
     def run(self, operations: Sequence[Operation], results: Tensors, seconds: float, is_async: bool) -> Work:
         queue = self.queue
         if not is_async and not queue.length:
-            with queue.turn:
+            with queue.lock:
                 self._make(operations, seconds)
             return COMPLETED
         queue.timeout = seconds
@@ -32,7 +32,7 @@ class HostGroup:
         results = [each if each.is_sparse else each.detach() for each in results]
         if not is_async or queue.length or len(operations) != 1 or not operations[0].is_direct:
             return self.submit(partial(self._make, operations, seconds), results, is_async)
-        with queue.turn:
+        with queue.lock:
             self.world.set_timeout(seconds)
             pending = operations[0].run(self._group, self._staging, None, is_async=True)
         return hold(HostWork(pending, results, operations, queue))
@@ -46,7 +46,7 @@ class HostGroup:
         self.queue.timeout = seconds
         if is_async or self.queue.length:
             return self.submit(task, (), is_async)
-        with self.queue.turn:
+        with self.queue.lock:
             task()
         return COMPLETED
 

@@ -20,7 +20,7 @@ from topocomm.setup import cluster, machine
 from topocomm.text import printable
 
 
-class Members(NamedTuple):
+class GroupRanks(NamedTuple):
     """`key` names these ranks among all others of the machine, and `label` does for people."""
 
     key: str
@@ -28,24 +28,28 @@ class Members(NamedTuple):
     store: Any
     rank: int
     # Each one's rank in the job.
-    names: Sequence[int]
+    global_ranks: Sequence[int]
     # Whether the script has chosen NCCL. One that has not may have ranks that share a GPU.
     has_nccl: bool
     job: Job
 
     @property
     def machine_count(self) -> int:
-        return len({self.job.machines[each] for each in self.names})
+        return len({self.job.machines[each] for each in self.global_ranks})
 
     def bootstrap(self, purpose: str, timeout: float) -> UnixBootstrap:
         """A bootstrap among these ranks, which must be on one machine."""
-        check = partial(self.job.check_alive, self.names)
-        return UnixBootstrap(f"{self.key}/{purpose}", self.rank, len(self.names), timeout, self.names, check)
+        check = partial(self.job.check_alive, self.global_ranks)
+        return UnixBootstrap(
+            f"{self.key}/{purpose}", self.rank, len(self.global_ranks), timeout, self.global_ranks, check
+        )
 
-    def pair(self, peer: int) -> "Members":
+    def pair(self, peer: int) -> "GroupRanks":
         ends = sorted((self.rank, peer))
         return self._replace(
-            key=f"{self.key}/{ends}", rank=ends.index(self.rank), names=[self.names[each] for each in ends]
+            key=f"{self.key}/{ends}",
+            rank=ends.index(self.rank),
+            global_ranks=[self.global_ranks[each] for each in ends],
         )
 
     def start(self, purpose: str, device: Any, timeout: float, only_sends: bool = False) -> World | str:
@@ -66,7 +70,7 @@ class Members(NamedTuple):
             Config.read(timeout=timeout),
             label=self.label,
             agreement=Agreement.DEFERRED,
-            reach=Reach.JOB if len(self.names) == dist.get_world_size() else Reach.SOME_RANKS,
+            reach=Reach.JOB if len(self.global_ranks) == dist.get_world_size() else Reach.SOME_RANKS,
             sends_like_gloo=True,
             inherits_verdicts=True,
             nccl_takes_all=self.has_nccl,
@@ -80,13 +84,15 @@ class Members(NamedTuple):
                 raise DeviceError(f"CuPy does not see cuda:{device.index}.")
             return int(device.index) if is_cuda else None
 
-        if is_cuda and self.machine_count == len(self.names) and not chosen.deterministic:
+        if is_cuda and self.machine_count == len(self.global_ranks) and not chosen.deterministic:
             return "no two ranks share a machine"
         if self.machine_count > 1:
             network = gloo.if_all_connect(
-                dist.PrefixStore(key, self.store), self.rank, self.names, timeout, self.has_nccl
+                dist.PrefixStore(key, self.store), self.rank, self.global_ranks, timeout, self.has_nccl
             )
-            world = cluster.join(network, key, device_of, topology, chosen, partial(self.job.check_alive, self.names))
+            world = cluster.join(
+                network, key, device_of, topology, chosen, partial(self.job.check_alive, self.global_ranks)
+            )
         else:
             with self.bootstrap(purpose, timeout) as bootstrap:
                 world = machine.join(bootstrap, [device_of(self.rank)], topology, chosen)

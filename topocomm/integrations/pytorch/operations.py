@@ -15,7 +15,7 @@ from topocomm.api import base
 from topocomm.errors import ArgumentError, MismatchError
 from topocomm.group.group import Group
 from topocomm.integrations.pytorch import cpp_objects
-from topocomm.integrations.pytorch.tensors import BYTES, Staging, Tensors, is_one_array, is_plain, type_of
+from topocomm.integrations.pytorch.tensors import BYTES, StagingBuffers, Tensors, is_one_array, is_plain, type_of
 from topocomm.runtime.arithmetic import DType
 from topocomm.text import checked_root, counted, format_size
 
@@ -93,7 +93,7 @@ class Operation:
             and how.factor is None
         )
 
-    def allocate(self, staging: Staging) -> None:
+    def allocate(self, staging: StagingBuffers) -> None:
         """Takes its scratch. On a GPU that comes from the caller's stream."""
         if self._target is None and self.outputs:
             self._target = staging.scratch(self.outputs)
@@ -107,7 +107,7 @@ class Operation:
         is_in_place, self.outputs = self.inputs is self.outputs, [aliases[id(each)] for each in self.outputs]
         self.inputs = self.outputs if is_in_place else [aliases[id(each)] for each in self.inputs]
 
-    def run(self, group: Group, staging: Staging, stream: int | None, is_async: bool = False) -> Any:
+    def run(self, group: Group, staging: StagingBuffers, stream: int | None, is_async: bool = False) -> Any:
         """Only one that `is_direct` may be asynchronous, and then this gives the communicator's `Work`."""
         source, target, (op, dtype, factor) = self._source, self._target, self.how
         if not self.is_direct:
@@ -132,8 +132,8 @@ class Exchange(Operation):
         super().__init__(base.ALL_TO_ALL, COPY, inputs, outputs)
         self._sizes, self.is_direct = [*sent, *expected], False
 
-    def run(self, group: Group, staging: Staging, stream: int | None, is_async: bool = False) -> Any:
-        size, names = group.size, group.members.names
+    def run(self, group: Group, staging: StagingBuffers, stream: int | None, is_async: bool = False) -> Any:
+        size, global_ranks = group.size, group.members.global_ranks
         every = array.array(
             "q", group.all_gather_bytes(bytes(array.array("q", self._sizes)), "all_to_all with split sizes")
         )
@@ -143,8 +143,8 @@ class Exchange(Operation):
                 sent, expected = every[2 * size * sender + receiver], every[2 * size * receiver + size + sender]
                 if sent != expected:
                     raise MismatchError(
-                        f"all_to_all: rank {names[sender]} sends {sent} bytes to rank {names[receiver]}, whose split "
-                        f"sizes expect {expected}. No tensor was changed."
+                        f"all_to_all: rank {global_ranks[sender]} sends {sent} bytes to rank "
+                        f"{global_ranks[receiver]}, whose split sizes expect {expected}. No tensor was changed."
                     )
         return super().run(group, staging, stream)
 
@@ -156,7 +156,7 @@ class SparseSum(Operation):
         super().__init__(base.ALL_REDUCE, how, (), ())
         self._source, self.is_direct = tensor, False
 
-    def run(self, group: Group, staging: Staging, stream: int | None, is_async: bool = False) -> Any:
+    def run(self, group: Group, staging: StagingBuffers, stream: int | None, is_async: bool = False) -> Any:
         tensor: Any = self._source
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             own = tensor.coalesce()
@@ -190,7 +190,7 @@ class MultiTensorOperation(Operation):
         super().__init__(operation.code, operation.how, operation.inputs, operation.outputs, operation.root)
         self._others, self.is_direct = [each for each in tensors if each is not operation.inputs[0]], False
 
-    def run(self, group: Group, staging: Staging, stream: int | None, is_async: bool = False) -> Any:
+    def run(self, group: Group, staging: StagingBuffers, stream: int | None, is_async: bool = False) -> Any:
         (own,) = self.outputs
         combine = {"prod": torch.mul, "min": torch.minimum, "max": torch.maximum}.get(self.how.op, torch.add)
         with torch.inference_mode():

@@ -24,7 +24,7 @@ from topocomm.integrations.pytorch.fallbacks import Fallbacks
 from topocomm.integrations.pytorch.gpu import GpuGroup
 from topocomm.integrations.pytorch.host import CPU, HostGroup
 from topocomm.integrations.pytorch.job import Job
-from topocomm.integrations.pytorch.members import Members
+from topocomm.integrations.pytorch.members import GroupRanks
 from topocomm.integrations.pytorch.operations import (
     Operation,
     Operations,
@@ -45,11 +45,11 @@ SEVERAL = "it has several tensors for one rank"
 class Router:
     """The base of `Backend`. It starts and closes the group's communicators, and runs barriers and sends itself.
 
-    `names` are the group's ranks in the job. The profiler calls the back end `title`, or else as the original.
+    `global_ranks` are the group's ranks in the job. The profiler calls the back end `title`, or else as the original.
     """
 
     def __init__(
-        self, group: Any, store: Any, job: Job, names: Sequence[int], devices: frozenset[str], title: str | None
+        self, group: Any, store: Any, job: Job, global_ranks: Sequence[int], devices: frozenset[str], title: str | None
     ) -> None:
         originals = {each.type: group._get_backend(each) for each in group._device_types}
         originals = {kind: getattr(each, "wrapped_pg", each) for kind, each in originals.items()}
@@ -65,8 +65,8 @@ class Router:
             dist.PrefixStore("topocomm", store),
             "nccl" in self.originals.values(),
         )
-        self._members = members = Members(key, label, store, group.rank(), names, has_nccl, job)
-        self._operations, self._fallbacks = Operations(members.rank, len(names)), Fallbacks(members)
+        self._members = members = GroupRanks(key, label, store, group.rank(), global_ranks, has_nccl, job)
+        self._operations, self._fallbacks = Operations(members.rank, len(global_ranks)), Fallbacks(members)
         # Each is a reason once it is known that the original must serve, or an error if starting has failed.
         self._groups: dict[Any, HostGroup | GpuGroup | str | TopocommError] = {}
         self._host_sends: sends.HostSends | None = None
@@ -88,8 +88,8 @@ class Router:
 
     def for_subgroup(self, part: Any, ranks: Sequence[int]) -> Self:
         """For a group that has been split from this one."""
-        names = [self._members.names[rank] for rank in ranks]
-        return type(self)(part, part.get_group_store(), self._members.job, names, self.served, self._title)
+        global_ranks = [self._members.global_ranks[rank] for rank in ranks]
+        return type(self)(part, part.get_group_store(), self._members.job, global_ranks, self.served, self._title)
 
     def all_reduce_directly(self, tensor: Any, op: Any, seconds: float) -> bool:
         """The usual case of a blocking `all_reduce`, in few steps. False, with nothing done, in any other case."""
@@ -247,7 +247,7 @@ class Router:
         if why := self._obstacle_to_transfer(tensors, tag):
             return self._fall_back(name, tensors, kind, why)
         ends = (rank, peer) if is_send else (peer, rank)
-        if checked_root(peer, len(self._members.names), "The peer") == rank:
+        if checked_root(peer, len(self._members.global_ranks), "The peer") == rank:
             if self.originals[kind] == "gloo":
                 return self._fall_back(name, tensors, kind, "it is to the same rank")
             self._to_self.start(tensor, is_send)

@@ -18,9 +18,9 @@ from topocomm.integrations.pytorch.dynamo import untraced
 from topocomm.integrations.pytorch.errors import for_torch
 from topocomm.integrations.pytorch.gpu import GpuGroup
 from topocomm.integrations.pytorch.host import CPU
-from topocomm.integrations.pytorch.members import Members
+from topocomm.integrations.pytorch.members import GroupRanks
 from topocomm.integrations.pytorch.operations import COPY, Operation
-from topocomm.integrations.pytorch.tensors import Staging
+from topocomm.integrations.pytorch.tensors import StagingBuffers
 from topocomm.integrations.pytorch.work import HostWork, Pending, Work, hold
 from topocomm.integrations.pytorch.work_queue import WorkQueue
 
@@ -70,17 +70,17 @@ class _Direction:
     def give_up(self, seconds: float) -> TopocommError:
         members, is_sender = self.group.members, 0 in self.group.devices
         name, missing = ("send", "receive") if is_sender else ("recv", "send")
-        text = f"{name}: rank {members.names[is_sender]} did not {missing} within {seconds:g} s."
+        text = f"{name}: rank {members.global_ranks[is_sender]} did not {missing} within {seconds:g} s."
         return members.fail(CollectiveTimeoutError(f"{text} {members.state.last_calls()}"))
 
 
 class HostSends:
     """Those of CPU tensors. `seconds` gives the group's time-out."""
 
-    def __init__(self, members: Members, world: World, seconds: Callable[[], float]) -> None:
-        self._rank, self._world, self._seconds, self._staging = members.rank, world, seconds, Staging(CPU)
+    def __init__(self, members: GroupRanks, world: World, seconds: Callable[[], float]) -> None:
+        self._rank, self._world, self._seconds, self._staging = members.rank, world, seconds, StagingBuffers(CPU)
         # The sends that each rank has begun to each, and the receives that this one has begun, for `from_anyone`.
-        self._sent, self._received = _shared_counts(members, seconds()), np.zeros(len(members.names), np.uint64)
+        self._sent, self._received = _shared_counts(members, seconds()), np.zeros(len(members.global_ranks), np.uint64)
         self._directions: dict[tuple[int, int], _Direction] = {}
         self._lock, self._anyone, self._is_closed = threading.RLock(), WorkQueue(), False
 
@@ -152,7 +152,7 @@ class HostSends:
 class GpuSends:
     """Those of CUDA tensors."""
 
-    def __init__(self, members: Members) -> None:
+    def __init__(self, members: GroupRanks) -> None:
         self._members, self._lock = members, threading.Lock()
         self._directions: dict[tuple[int, bool], GpuGroup | str] = {}
         self.worlds: dict[int, World] = {}
@@ -208,8 +208,8 @@ class SendsToSelf:
         target.detach().copy_(source.detach().reshape(target.shape))
 
 
-def _shared_counts(members: Members, seconds: float) -> np.ndarray[Any, Any]:
-    size = len(members.names)
+def _shared_counts(members: GroupRanks, seconds: float) -> np.ndarray[Any, Any]:
+    size = len(members.global_ranks)
     with members.bootstrap("counts of sends", seconds) as bootstrap:
         (file,) = bootstrap.share_files(1)
         try:

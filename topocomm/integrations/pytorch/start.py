@@ -46,8 +46,8 @@ def make_group(make: Callable[..., Any], given: Mapping[str, Any], asked: str, d
         if not ranks:
             _jobs[made[0]] = None
         return made
-    names = ranks or list(job.machines)
-    machines = [job.machines[rank] for rank in names]
+    global_ranks = ranks or list(job.machines)
+    machines = [job.machines[rank] for rank in global_ranks]
     # Under this job's name, gloo cannot find the addresses that an earlier attempt has left in the store.
     with config.gloo_on_loopback(len(set(job.machines.values())) == 1):
         group, own_store = make(**{**given, "store": dist.PrefixStore(job.name, store)})
@@ -62,7 +62,7 @@ def make_group(make: Callable[..., Any], given: Mapping[str, Any], asked: str, d
     if type(group) is not dist.ProcessGroup or group in BACKENDS:
         return group, own_store
     backend = BACKENDS[group] = Backend(
-        group, own_store, job, names, devices, hook.NAME if asked == hook.NAME else None
+        group, own_store, job, global_ranks, devices, hook.NAME if asked == hook.NAME else None
     )
     # Scripts compare this with the name that they gave, and subgroups inherit it.
     known = dist.distributed_c10d._world.pg_map
@@ -102,9 +102,9 @@ def _job_of(given: Mapping[str, Any], store: Any, devices: frozenset[str]) -> "J
     elif len(versions := {each["version"] for each in call.values}) > 1:
         problem = f"the ranks have the versions {listing(sorted(versions))}."
     if problem is None:
-        names = list(given["global_ranks_in_group"]) or range(given["group_size"])
-        machines = {name: each["machine"] for name, each in zip(names, call.values, strict=True)}
-        return Job(call.job, machines, names[rank], seconds)
+        global_ranks = list(given["global_ranks_in_group"]) or range(given["group_size"])
+        machines = {name: each["machine"] for name, each in zip(global_ranks, call.values, strict=True)}
+        return Job(call.job, machines, global_ranks[rank], seconds)
     if rank == 0 or call.absent:
         print(f"topocomm: warning: the job goes on with its original back end: {printable(problem)}", file=sys.stderr)
     return None

@@ -41,7 +41,7 @@ def is_one_array(tensors: Tensors) -> bool:
     return len(tensors) == 1 and tensors[0].is_contiguous()
 
 
-class Staging:
+class StagingBuffers:
     """Copies between the tensors of one device and their scratch. `stream` is a handle, or None on the host."""
 
     def __init__(self, device: Any) -> None:

@@ -67,11 +67,11 @@ class Work(Base):  # type: ignore[misc]
 COMPLETED = Work()
 
 # Works whose calls still use their tensors, and those that C++ may yet call: it does not keep their Python part alive.
-held: OrderedDict[Work, None] = OrderedDict()
+held_works: OrderedDict[Work, None] = OrderedDict()
 
 
 def hold(work: Work) -> Work:
-    held[work] = None
+    held_works[work] = None
     return work
 
 
@@ -80,15 +80,15 @@ def release_finished() -> None:
     staying = 0
     # Another thread may take the same works out.
     with suppress(KeyError):
-        while staying < min(2, len(held)):
-            work, _ = held.popitem(last=False)
+        while staying < min(2, len(held_works)):
+            work, _ = held_works.popitem(last=False)
             if is_held_by_cpp(work) or not work.is_completed():
-                held[work], staying = None, staying + 1
+                held_works[work], staying = None, staying + 1
 
 
 def _release(work: Work) -> None:
     if not is_held_by_cpp(work):
-        held.pop(work, None)
+        held_works.pop(work, None)
 
 
 class Pending(Protocol):

@@ -33,7 +33,7 @@ class QueuedCall:
         queue, is_nested = self._queue, self._queue.callback_since is not None
         queue.callback_since = time.monotonic() if self._is_callback else None
         try:
-            with queue.turn:
+            with queue.lock:
                 self._task()
         except BaseException as error:
             self._error = error
@@ -66,7 +66,7 @@ class WorkQueue:
     def __init__(self) -> None:
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._worker: threading.Thread | None = None
-        self.turn, self._counting, self._pid = threading.RLock(), threading.Lock(), os.getpid()
+        self.lock, self._counting, self._pid = threading.RLock(), threading.Lock(), os.getpid()
         self.length = 0
         # Held while the futures of the group's calls are being completed.
         self.futures_lock = threading.RLock()

@@ -42,7 +42,7 @@ class Arrival(NamedTuple):
         return cls(*found, *flags, field["launcher"].text()[:256])  # type: ignore[call-arg,arg-type]
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     """The run that it joins, if not a new one, and whether none of that run's other workers is alive."""
 
     run: str | None
@@ -82,24 +82,24 @@ class Admission:
         may_empty = self._arrival.resume is False or (self._arrival.resume is None and not self._has_values)
         return [self._earlier_life, self._peers, self._owners() * may_empty]
 
-    def verdict(self, is_alive: Callable[[WorkerId], bool]) -> Verdict:
+    def verdict(self, is_alive: Callable[[WorkerId], bool]) -> Decision:
         arrival, is_deserted = self._arrival, not any(map(is_alive, self._peers))
         if any(map(is_alive, self._earlier_life)):
             raise ArgumentError(
                 f"{self._store} has a worker {arrival.rank} of this job already. End that, or {_APART}."
             )
         if self._is_late or self._is_restarted:
-            return Verdict(self._name, is_deserted)
+            return Decision(self._name, is_deserted)
         if self._run and not is_deserted:
             if arrival.rank in self._run.ended and not arrival.resume:
                 raise ArgumentError(
                     f"{self._store} holds an earlier run of this job, and another worker has gone on with that. Pass "
                     "resume=True to do the same. Or end all the workers, and start again with resume=False."
                 )
-            return Verdict(self._name)
+            return Decision(self._name)
         is_resized = any(arrival.launcher in each.launchers for each in self._of_other_sizes.values())
         if arrival.is_observer or arrival.resume or is_resized or not self._roster.is_claimed:
-            return Verdict(None)
+            return Decision(None)
         was_cut_short = any(
             each.process for who, each in self._roster.workers.items() if who[0] in self._of_other_sizes
         )
@@ -114,7 +114,7 @@ class Admission:
         if arrival.resume is None and (self._has_values or is_in_use):
             whose = "an ended run of this job" if self._run else "another job"
             raise ArgumentError(f"{self._store} holds the values of {whose}. Pass {_CHOICE}. To keep both, {_APART}.")
-        return Verdict(None, empties=arrival.resume is False)
+        return Decision(None, empties=arrival.resume is False)
 
     def _owners(self) -> list[WorkerId]:
         runs = self._roster.runs

@@ -16,7 +16,7 @@ from topocomm.kv.backend import NewManifest
 from topocomm.kv.catalogue import Catalogue, Change
 from topocomm.kv.cluster import Cluster
 from topocomm.kv.compression import Compression
-from topocomm.kv.history import Call
+from topocomm.kv.history import NamedCall
 from topocomm.kv.keys import ID, Array, Edit, Pull, Push, Spec
 from topocomm.kv.loading import Contents
 from topocomm.kv.progress import Wait
@@ -58,7 +58,7 @@ class RemoteBackend(AsyncBackend):
         self._session.recover()
         self._session.ask_one(0, {"op": "nothing"})
 
-    def _edit(self, edit: Edit, call: Call | None) -> int | None:
+    def _edit(self, edit: Edit, call: NamedCall | None) -> int | None:
         def attempt() -> int | None:
             writes, entry = defaultdict[int, Part](Part), {"kind": edit.kind, "number": edit.number}
             self._add_write(writes, edit.spec, entry | {"call": call and call._asdict()}, edit.ids, edit.planes)
@@ -91,7 +91,7 @@ class RemoteBackend(AsyncBackend):
     def _count_all_pushes(self) -> int:
         return sum(int(each["all_pushes"]) for each in self._session.settle())
 
-    def _publish(self, change: Change | Contents, call: Call | None) -> tuple[int, bool]:
+    def _publish(self, change: Change | Contents, call: NamedCall | None) -> tuple[int, bool]:
         session, stamp = self._session, {"call": call and call._asdict()}
         if not isinstance(change, Contents):
             session.recover()

@@ -9,7 +9,7 @@ from topocomm.documents import Field
 from topocomm.errors import ArgumentError
 from topocomm.kv.checkpoint import IDS
 from topocomm.kv.compression import Compression
-from topocomm.kv.history import Call
+from topocomm.kv.history import NamedCall
 from topocomm.kv.keys import ID, LAST_PUSH, MOST_KEYS, STATES, VALUES, Array, Edit, Spec, are_distinct
 from topocomm.kv.optimizers import Optimizer
 from topocomm.kv.rules import compression_in
@@ -41,7 +41,7 @@ class Write(NamedTuple):
 
     place: int
     what: Gradient | Edit
-    call: Call | None = None
+    call: NamedCall | None = None
 
 
 class Put(NamedTuple):
@@ -97,7 +97,7 @@ def writes_in(field: Field, arrays: Sequence[Array], tables: Mapping[int, Table]
             numbers = {"set": (VALUES,), "states": STATES[: len(own)]}.get(kind, ())
             planes = [_take(own, spec.row_of(each)[0], count) for each in numbers]
             edit = Edit(kind, spec, ids, planes, count_in(entry["number"]))  # type: ignore[arg-type]
-            found.append(Write(place, edit, entry["call"].optional(Call.parse)))
+            found.append(Write(place, edit, entry["call"].optional(NamedCall.parse)))
         _check_none_left(own)
     return found
 

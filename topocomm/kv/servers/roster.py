@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from topocomm.errors import PeerLostError
-from topocomm.kv.progress import COUNTERS, Progress
+from topocomm.kv.progress import COUNTERS, WorkerProgress
 
 # Past these, those that joined first are forgotten.
 _MOST_WORKERS, _MOST_RUNS = 65_536, 1024
@@ -45,7 +45,7 @@ class Run:
     """
 
     job: str
-    progress: Progress
+    progress: WorkerProgress
     is_observer: bool
     replaces: str | None
     attempt: int = 0
@@ -117,7 +117,7 @@ class Roster:
             self._add_run(size=len(counters[0]), **each).progress.counters[...] = counters
 
     def _add_run(self, name: str, size: int, **fields: Any) -> Run:
-        progress = Progress(np.zeros((COUNTERS, size), np.int64), lambda rank: self._is_alive((name, rank)))
+        progress = WorkerProgress(np.zeros((COUNTERS, size), np.int64), lambda rank: self._is_alive((name, rank)))
         run = self.runs[name] = Run(progress=progress, **fields)
         if len(self.runs) > _MOST_RUNS:
             del self.runs[next(iter(self.runs))]

@@ -17,7 +17,7 @@ from topocomm.kv.arena import Arena
 from topocomm.kv.catalogue import Catalogue, Change
 from topocomm.kv.checkpoint import IDS
 from topocomm.kv.cluster import MOST_WORKERS
-from topocomm.kv.history import Call, History
+from topocomm.kv.history import History, NamedCall
 from topocomm.kv.keys import MOST_KEYS, RESIDUALS, VALUES, Array, Edit
 from topocomm.kv.servers import messages, requests
 from topocomm.kv.servers.messages import BehindError, Header, Message, ServerMemoryError, StaleError
@@ -215,7 +215,7 @@ class Shard:
         worker = self.roster.workers[request.who]
         if worker.last_change[0] == number:
             return Message({"at": worker.last_change[1], "is_new": True})
-        if repeated := self.catalogue.history.repeated_by(field["change"]["call"].optional(Call.parse)):
+        if repeated := self.catalogue.history.repeated_by(field["change"]["call"].optional(NamedCall.parse)):
             return Message({"at": repeated, "is_new": False})
         if field["change"]["history"].value is not None:
             field["change"]["history"].refuse("null")
@@ -307,7 +307,7 @@ class Shard:
         worker.committed, worker.pushes, worker.removed = prepared.number, prepared.pushes, next(iter(removed), 0)
         self.roster.pushes[who[1]] = max(prepared.pushes, self.roster.pushes.get(who[1], 0))
 
-    def _edit_once(self, table: Table, edit: Edit, call: Call | None) -> int | None:
+    def _edit_once(self, table: Table, edit: Edit, call: NamedCall | None) -> int | None:
         if self._edits.repeated_by(call):
             return None
         if call:

@@ -33,14 +33,14 @@ class GpuExecutor(Executor):
         layout: ScratchLayout,
         leaders: Mapping[int, int],
         most_channels: int,
-        names: Sequence[int],
+        global_ranks: Sequence[int],
         is_pair: bool = False,
         may_load: Callable[[], bool] = lambda: True,
     ) -> None:
         """`may_load` says whether a kernel that is not essential may be loaded now. A load may wait for the GPU."""
         self._may_load = may_load
         self._gpus, self._layout, self._leaders = gpus, layout, leaders
-        self._most_channels, self._names, self._is_pair = most_channels, names, is_pair
+        self._most_channels, self._global_ranks, self._is_pair = most_channels, global_ranks, is_pair
 
     def start(self, key: CallKey) -> None:
         kernels.load_on_all(self._gpus.ordinals, key.arithmetic, key.dtype.itemsize)
@@ -72,7 +72,7 @@ class GpuExecutor(Executor):
 
         def table(numbered: TableWriter, rank: int) -> bytes:
             if is_low_latency:
-                return low_latency.table(numbered, rank, layout, self._names)
+                return low_latency.table(numbered, rank, layout, self._global_ranks)
             # Two ranks may each send to the other first, so a sender does not wait for its receiver to start.
             is_sender = self._is_pair and rank == 0
             return numbered.write(
@@ -80,7 +80,7 @@ class GpuExecutor(Executor):
                 waits,
                 partial(layout.flag, linked=linked),
                 self._name,
-                layout.handshakes(rank, linked, self._names),
+                layout.handshakes(rank, linked, self._global_ranks),
                 request=requests.get(rank, 0),
                 late_handshake=layout.handshake_on_host(rank),
                 shakes_hands_first=is_sender or scratch_layout.shakes_hands_first(program, rank),
@@ -126,7 +126,7 @@ class GpuExecutor(Executor):
         return prepared
 
     def _name(self, owner: int) -> int:
-        return owner if owner < 0 else self._names[owner]
+        return owner if owner < 0 else self._global_ranks[owner]
 
 
 def _operands_of(program: Program, ranks: Sequence[int]) -> tuple[list[int], list[int]]:

@@ -30,16 +30,16 @@ def writer(program: Program, arithmetic: Arithmetic, buffers: LowLatencyBuffers)
     return TableWriter(program, tiling, arithmetic, buffers.addresses.__getitem__, buffers.nbytes, tie_break=Shape.of)
 
 
-def table(writer: TableWriter, rank: int, layout: ScratchLayout, names: Sequence[int]) -> bytes:
-    """`names` are the numbers by which errors know the ranks."""
+def table(writer: TableWriter, rank: int, layout: ScratchLayout, global_ranks: Sequence[int]) -> bytes:
+    """`global_ranks` are the numbers by which errors know the ranks."""
     program, hosts = writer.program, list(layout.host_scratch)
 
     def operand(slot: Slot) -> Any:
         if slot.buffer is not Buffer.SCRATCH:
             return writer.operand(slot)
         place = writer.scratch(slot.owner) + 2 * writer.tiling.offsets[slot]
-        return c.Operand(place, buffer=slot.buffer, swap=names[program.writers[slot].worker])
+        return c.Operand(place, buffer=slot.buffer, swap=global_ranks[program.writers[slot].worker])
 
     buffers = writer.scratch(rank), writer.scratch(hosts[rank]) if rank < len(hosts) else 0
-    handshakes, on_host = layout.handshakes(rank, program.linked_ranks, names), layout.handshake_on_host(rank)
+    handshakes, on_host = layout.handshakes(rank, program.linked_ranks, global_ranks), layout.handshake_on_host(rank)
     return writer.packed(rank, operand, (), (), handshakes, buffers=buffers, late_handshake=on_host)

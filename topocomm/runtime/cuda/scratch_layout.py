@@ -64,7 +64,7 @@ class ScratchLayout:
         """The word in which a host's threads are asked for work. It is the host's flag to itself, otherwise unused."""
         return self.flag(host, host, set(), on_cpu)
 
-    def handshakes(self, rank: int, linked: set[tuple[int, int]], names: Sequence[int]) -> list[Any]:
+    def handshakes(self, rank: int, linked: set[tuple[int, int]], global_ranks: Sequence[int]) -> list[Any]:
         """A rank's `Handshake` with each of the others."""
 
         def place(poster: int, waiter: int) -> int:
@@ -72,7 +72,7 @@ class ScratchLayout:
             return self.flag(poster, waiter, linked) + _CHANNEL_BYTES if is_linked else self.handshake_on_host(poster)
 
         others = (other for other in range(len(self.scratch)) if other != rank)
-        return [c.Handshake(place(rank, other), place(other, rank), names[other]) for other in others]
+        return [c.Handshake(place(rank, other), place(other, rank), global_ranks[other]) for other in others]
 
     def handshake_on_host(self, rank: int) -> int:
         """Where a rank posts for all those with which it exchanges no data. It is 0 for a pair with no host memory."""

@@ -34,7 +34,7 @@ def _usual_pieces(key: CallKey, ranks: int) -> int:
 
 
 class RoundExecutor(Executor):
-    """Each rank has two halves of `half` bytes from `address` on. A half is a notice, and then scratch."""
+    """Each rank has two halves of `half` bytes from `address` on. A half is a call header, and then scratch."""
 
     zero_copy_bytes = 8 << 10
 
@@ -45,12 +45,12 @@ class RoundExecutor(Executor):
         assert schedule is not None
         program, nbytes = schedule.program, key.size_class
         pieces = schedule.pieces or _usual_pieces(key, program.ranks)
-        tiling = tile(program, key.longest_bytes, pieces, 1, self._half - c.NOTICE_BYTES, key.slice_bytes)
+        tiling = tile(program, key.longest_bytes, pieces, 1, self._half - c.CALL_HEADER_BYTES, key.slice_bytes)
         # Each rank then has one slot, which is written in the first round, and shares a cache line with its flag.
         is_tiny = nbytes <= c.TINY_BYTES and all(
             offset == 0 and program.writers[slot].stage == 0 for slot, offset in tiling.offsets.items()
         )
-        start = self._address + (c.TINY_OFFSET if is_tiny else c.NOTICE_BYTES)
+        start = self._address + (c.TINY_OFFSET if is_tiny else c.CALL_HEADER_BYTES)
         writer = table.TableWriter(
             program, tiling, key.arithmetic, lambda rank: start + 2 * rank * self._half, self._half
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from topocomm.bootstrap.network import Network, Transfers
+from topocomm.bootstrap.network import NetworkBootstrap, Transfers
 from topocomm.bootstrap.shared_state import gpus_stalled
 from topocomm.collectives import Collective
 from topocomm.config import EXACT
@@ -30,7 +30,7 @@ LocalCall = Callable[..., Any]
 class _OverNetwork(Executor):
     """Gives its subclass flat, dense arrays."""
 
-    def __init__(self, network: Network, device: int | None, rank: int) -> None:
+    def __init__(self, network: NetworkBootstrap, device: int | None, rank: int) -> None:
         self._network, self._flat, self._rank = network, flat_on(device), rank
 
     def prepare(self, key: CallKey, schedule: Schedule | None) -> Prepared:
@@ -82,7 +82,7 @@ def _type_for(key: CallKey) -> DType:
 class RemotePairExecutor(_OverNetwork):
     """Sends to a rank on another machine, or receives from one."""
 
-    def __init__(self, network: Network, device: int | None, sender: int, receiver: int) -> None:
+    def __init__(self, network: NetworkBootstrap, device: int | None, sender: int, receiver: int) -> None:
         super().__init__(network, device, int(network.rank == receiver))
         self._peer, self._tag = sender if self._rank else receiver, 1 + (sender < receiver)
 
@@ -101,7 +101,7 @@ class ClusterExecutor(_OverNetwork):
 
     def __init__(
         self,
-        network: Network,
+        network: NetworkBootstrap,
         device: int | None,
         machines: Machines,
         inside: LocalCall,

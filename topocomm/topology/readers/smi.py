@@ -11,7 +11,7 @@ from topocomm.topology.labels import ContradictionError, Distance, Evidence, add
 from topocomm.topology.layout import Gpu, Layout, Pair, pair
 from topocomm.topology.readers import smi_names
 from topocomm.topology.readers.smi_cpu_links import Affinity, add_cpu_links
-from topocomm.topology.readers.smi_text import Paste, Row, scan
+from topocomm.topology.readers.smi_text import MatrixRow, Paste, scan
 
 _CPU_LIST = re.compile(r"N/A|\d{1,4}(?:-\d{1,4})?(?:,\d{1,4}(?:-\d{1,4})?)*", re.ASCII)
 _NEXT_ROW = re.compile(r"\A.*\n\W*GPU(\d{1,4})(?![\w:])", re.ASCII)
@@ -51,7 +51,7 @@ def read(text: str, name: str) -> Layout:
     return builder.build()
 
 
-def _whole_matrix(paste: Paste) -> list[Row]:
+def _whole_matrix(paste: Paste) -> list[MatrixRow]:
     """The rows in the order of their columns."""
     if not paste.links and paste.statuses:
         raise TopologyError(
@@ -101,7 +101,7 @@ def _whole_matrix(paste: Paste) -> list[Row]:
     return rows
 
 
-def _switch_ports(rows: Sequence[Row]) -> dict[int, int]:
+def _switch_ports(rows: Sequence[MatrixRow]) -> dict[int, int]:
     """Each GPU's lanes to an NVSwitch, if the rows differ and each shows its own GPU's count for every peer."""
     cells = {row.gpu: {cell for cell in row.cells[: len(rows)] if cell.startswith("NV")} for row in rows}
     columns = [column for column, row in enumerate(rows) if cells[row.gpu]]
@@ -115,7 +115,7 @@ def _switch_ports(rows: Sequence[Row]) -> dict[int, int]:
     return {gpu: lanes_of(label) for gpu, (label,) in own.items()}
 
 
-def _labels(rows: Sequence[Row], ports: Mapping[int, int]) -> dict[Pair, str]:
+def _labels(rows: Sequence[MatrixRow], ports: Mapping[int, int]) -> dict[Pair, str]:
     labels = {}
     for (column, one), (other_column, other) in combinations(enumerate(rows), 2):
         label, mirrored = one.cells[other_column], other.cells[column]
@@ -132,7 +132,7 @@ def _labels(rows: Sequence[Row], ports: Mapping[int, int]) -> dict[Pair, str]:
     return labels
 
 
-def _affinity(paste: Paste, row: Row) -> Affinity:
+def _affinity(paste: Paste, row: MatrixRow) -> Affinity:
     leading = re.search(r"Affinity.*GPU ?\d.*\n", paste.header, re.IGNORECASE) is not None
     text = paste.before(row).rpartition("\n")[2] if leading else paste.after(row).partition("\n")[0]
     words = [word.strip(",") for word in re.split(r"[\s|;\"`]+", text.replace("–", "-"))]  # noqa: RUF001
@@ -147,7 +147,7 @@ def _affinity(paste: Paste, row: Row) -> Affinity:
     return Affinity(None if cpus == "N/A" else cpus, numa_node, own)
 
 
-def _distances_by_way_of_nics(rows: Sequence[Row]) -> dict[Pair, Distance]:
+def _distances_by_way_of_nics(rows: Sequence[MatrixRow]) -> dict[Pair, Distance]:
     """Each pair's likely distance: two GPUs are no further apart than the further of them is from any NIC."""
     to_nics = {row.gpu: [distance_of(cell) for cell in row.cells[len(rows) :]] for row in rows}
     if len({len(distances) for distances in to_nics.values()}) > 1 or not to_nics[rows[0].gpu]:
@@ -159,7 +159,7 @@ def _distances_by_way_of_nics(rows: Sequence[Row]) -> dict[Pair, Distance]:
     }
 
 
-def _peer_access(paste: Paste, rows: Sequence[Row]) -> dict[Pair, bool]:
+def _peer_access(paste: Paste, rows: Sequence[MatrixRow]) -> dict[Pair, bool]:
     """Peer access, from `topo -p2p r` or `w`. Other capabilities print alike, so the command must be in the paste."""
     asked = set(re.findall(r"-p2p +([rwnap]+)\b", paste.text))
     if not asked or not asked <= {"r", "w", "rw"}:

@@ -34,7 +34,7 @@ _CONTEXT = 4000
 
 
 @dataclass(frozen=True)
-class Row:
+class MatrixRow:
     gpu: int
     cells: tuple[str, ...]
     line: int
@@ -49,16 +49,16 @@ class Row:
 @dataclass
 class Paste:
     text: str
-    links: dict[int, Row] = field(default_factory=dict)
+    links: dict[int, MatrixRow] = field(default_factory=dict)
     # Of `nvidia-smi topo -p2p`.
-    statuses: list[Row] = field(default_factory=list)
+    statuses: list[MatrixRow] = field(default_factory=list)
     # Rows that end before their X.
-    fragments: list[Row] = field(default_factory=list)
+    fragments: list[MatrixRow] = field(default_factory=list)
 
-    def before(self, row: Row) -> str:
+    def before(self, row: MatrixRow) -> str:
         return self.text[max(0, row.start - _CONTEXT) : row.start]
 
-    def after(self, row: Row) -> str:
+    def after(self, row: MatrixRow) -> str:
         return self.text[row.end : row.end + _CONTEXT]
 
     @property
@@ -88,7 +88,7 @@ def scan(text: str) -> Paste:
             raise TopologyError(f"It has more than {_MAX_ROWS} rows of labels. Keep one matrix.")
         line, counted_to = line + paste.text.count("\n", counted_to, match.start()), match.start()
         cells = tuple(cell.upper().replace("SOC", "SYS") for cell in _CELL.findall(match[2]))
-        row = Row(int(match[1]), cells, line, *match.span())
+        row = MatrixRow(int(match[1]), cells, line, *match.span())
         if row.is_status:
             paste.statuses.append(row)
         elif cells == ("X",):
@@ -114,7 +114,7 @@ def _cleaned(text: str) -> str:
     return text.replace(r"\r\n", "\n").replace(r"\n", "\n") if r"\nGPU" in text else text
 
 
-def _add(rows: dict[int, Row], row: Row) -> None:
+def _add(rows: dict[int, MatrixRow], row: MatrixRow) -> None:
     """Adds a row, which may be repeated: whole by a log, or in part by prose."""
     earlier = rows.setdefault(row.gpu, row)
     check_gpu_count(len(rows))
