@@ -86,7 +86,8 @@ def test_a_bad_link_is_named_though_the_cache_says_that_it_works_and_jobs_then_k
     assert f"The link from GPU 0 to GPU 1 (NV1) {FAULTS[fault]}" in process.stdout
     assert "GPU 1 to GPU 0" not in process.stdout
     job = on_ranks(in_one_process, 0, [0, 1], 1, machine="dgx1-v100", flags=["--fault", f"{fault}:0-1"])
-    assert job[0]["children"] == []
+    # The doctor has not tried NCCL, which the job keeps off that link.
+    assert job[0]["children"] == ["topocomm.setup.self_test"]
 
 
 @pytest.mark.full

@@ -21,7 +21,7 @@ def as_json(*arguments, **keywords):
 def explained(preset):
     count = len(topocomm.Topology.load(preset).gpus)
     with topocomm.Communicator(range(count), topology=preset) as comm:
-        return str(comm.explain(LARGE))
+        return comm.explain(LARGE).to_dict()
 
 
 def stand_in(topology):
@@ -56,10 +56,12 @@ def test_every_command_leads_with_the_same_bandwidth(preset, tmp_path):
         succeeded(command("plan", preset)),
         command("pick", preset, "-n", count).stderr,
         succeeded(command("predict", preset, "--gradients", "1M", "--step-ms", "1", "--algorithm", "nccl")),
-        alone(explained, preset, machine=machine, env={"TOPOCOMM_PROBE": "0"}),
     ]
     plan = as_json("plan", preset)
-    assert list(map(first_bandwidth, texts)) == pytest.approx([plan["expected_gb_per_s"]] * 4, rel=0.01)
+    assert list(map(first_bandwidth, texts)) == pytest.approx([plan["expected_gb_per_s"]] * 3, rel=0.01)
+    in_a_job = alone(explained, preset, machine=machine, env={"TOPOCOMM_PROBE": "0"})
+    for name in ("topocomm", "nccl"):
+        assert in_a_job[name]["time_us"] == pytest.approx(plan["verdict"][-1][name]["time_us"], rel=0.01)
     assert preset.startswith("hgx") or plan["expected_gb_per_s"] < plan["algbw_gb_per_s"]
 
 
@@ -85,7 +87,8 @@ def test_commands_and_jobs_know_what_the_doctor_has_found():
     assert as_json("pick", "-n", 2, *among, "--pcie-generation", 3, **faulty)["gpus"] == [2, 3]
     shown = as_json("topo", *among, **faulty)
     assert (shown["peer_access"][0][3], shown["bandwidth_gb_per_s"][1][2]) == (False, pytest.approx(10, rel=0.1))
-    assert [each["nccl"] for each in as_json("plan", *among, **faulty)["verdict"]] == [None] * 4
+    verdict = as_json("plan", *among, **faulty)["verdict"]
+    assert {each["nccl"]["name"] for each in verdict} == {"nccl, NCCL_P2P_LEVEL=LOC"}
     assert alone(rate_in_a_job, **faulty) == shown["bandwidth_gb_per_s"][1][2]
 
 

@@ -20,14 +20,12 @@ from tests.support.values import (
     whole_numbers,
 )
 
-# Enough for the online tuner to finish with a size.
-SETTLING_CALLS = 40
+pytestmark = pytest.mark.usefixtures("without_nccl")
 
 
 def settle(comm, call):
-    for _ in range(SETTLING_CALLS):
-        call()
-        comm.synchronize()
+    call()
+    comm.synchronize()
     return watch_uncached_calls(comm)
 
 
@@ -53,7 +51,6 @@ def test_a_new_size_of_the_same_class_is_cached(devices, collective):
 
 @pytest.mark.parametrize("collective", ["all_to_all", "all_gather", "reduce_scatter"])
 def test_new_counts_are_prepared_once_for_each_size_class(devices, collective, monkeypatch):
-    monkeypatch.setenv("TOPOCOMM_TUNE_BUDGET", "0")
     with topocomm.Communicator(devices) as comm:
         seen = watch_uncached_calls(comm)
         for seed in range(40):
@@ -72,7 +69,7 @@ def test_asynchronous_and_traced_calls_are_cached(devices, monkeypatch, tmp_path
     assert seen == []
     (trace,) = tmp_path.glob("rank0-*.json")
     events = json.loads(trace.read_text())["traceEvents"]
-    assert sum(each["name"] == "all_reduce" for each in events) == SETTLING_CALLS + 1
+    assert sum(each["name"] == "all_reduce" for each in events) == 1 + 1
 
 
 def test_a_call_on_given_streams_is_cached(cupy, gpus):
@@ -119,7 +116,6 @@ def test_processes_cache_new_sizes_and_counts_too(device):
 @pytest.mark.parametrize("is_cached", [False, True])
 def test_the_cache_changes_no_verdict(is_cached, monkeypatch):
     torch = pytest.importorskip("torch")
-    monkeypatch.setenv("TOPOCOMM_TUNE_BUDGET", "0")
     with topocomm.Communicator(["cpu"] * 2) as comm:
 
         def columns():

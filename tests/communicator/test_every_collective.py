@@ -20,6 +20,8 @@ from tests.support.values import (
 from topocomm import Communicator, MismatchError, Topology
 from topocomm.planning.planner import SHAPES
 
+pytestmark = pytest.mark.usefixtures("without_nccl")
+
 DGX = Topology.load("dgx1-v100")
 
 

@@ -102,7 +102,7 @@ def driver_calls_of_a_bucket(ranks):
             comm.all_reduce(arrays)
         counted = sum(count for name, count in vgpu.calls().items() if "Ctx" not in name) / ranks
         selector, subject = selector_of(comm), Subject(Collective.ALL_REDUCE, 32 << 20)
-        schedule = selector.programs.schedule(selector.by_model(subject), subject, None)
+        schedule = selector.programs.schedule(selector.best_by_model(subject), subject, None)
     return counted, DriverCalls(schedule.program).most(schedule.pieces)
 
 
@@ -143,7 +143,8 @@ def test_closing_frees_the_scratch(virtual, gpus):
 def test_a_hung_link_ends_in_an_error_and_the_communicator_stays_failed(engine):
     script = f"""
 import os, topocomm
-from tests.support import *
+from tests.support.gpus import to_gpus
+from tests.support.values import whole_numbers
 communicator = topocomm.Communicator([0, 1], algorithm="kl", timeout=0.5, engine="{engine}")
 arrays = to_gpus(whole_numbers(2, 100), [0, 1])
 communicator.all_reduce(arrays)

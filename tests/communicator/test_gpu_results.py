@@ -22,7 +22,9 @@ from topocomm.runtime.cuda.buffers import GpuBuffers
 
 @pytest.fixture(params=["auto", "fused", "copy"], autouse=True)
 def engine(request, monkeypatch):
-    if request.param != "auto":
+    if request.param == "auto":
+        request.getfixturevalue("without_nccl")
+    else:
         request.getfixturevalue("one_engine")
         monkeypatch.setenv("TOPOCOMM_ENGINE", request.param)
 

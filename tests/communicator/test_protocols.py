@@ -145,7 +145,7 @@ def test_a_graph_replays_on_new_data_between_other_calls(cupy, gpus, one_engine,
             assert_same_bits(to_host(arrays), [sum(values)] * 3)
 
 
-def test_small_and_large_calls_take_turns_with_the_default_settings(cupy, gpus):
+def test_small_and_large_calls_take_turns(cupy, gpus, without_nccl):
     with topocomm.Communicator(gpus) as comm:
         sizes = [5, 70_001, 300, 300, 70_001, 5] * 2
         values = [whole_numbers(4, size, seed=seed) for seed, size in enumerate(sizes)]
@@ -164,12 +164,14 @@ def trips(counts, nbytes):
 
 
 def test_a_small_all_reduce_is_one_trip_on_fully_linked_gpus():
-    found = alone(trips, [*range(2, 9)], 4 << 10, machine="hgx-h100", flags=["--timed"], env={"TOPOCOMM_PROBE": "0"})
+    found = alone(
+        trips, [*range(2, 9)], 4 << 10, machine="hgx-h100", flags=["--timed", "--no-nccl"], env={"TOPOCOMM_PROBE": "0"}
+    )
     assert all(1 <= each < 1.2 for each in found), found
 
 
 def test_a_tiny_all_reduce_goes_through_host_memory_if_that_saves_trips():
-    (found,) = alone(trips, [8], 64, machine="dgx1-v100", flags=["--timed"], env={"TOPOCOMM_PROBE": "0"})
+    (found,) = alone(trips, [8], 64, machine="dgx1-v100", flags=["--timed", "--no-nccl"], env={"TOPOCOMM_PROBE": "0"})
     # NVLink alone would take four.
     assert 2 <= found < 2.5
 
@@ -201,7 +203,7 @@ def model_over_virtual_time(sizes):
     ids=str,
 )
 def test_the_simulator_agrees_with_the_kernels_virtual_time(machine, sizes):
-    env = {"TOPOCOMM_PROBE": "0", "TOPOCOMM_TUNE_BUDGET": "0"}
+    env = {"TOPOCOMM_PROBE": "0"}
     ratios = alone(model_over_virtual_time, sizes, machine=machine, flags=["--timed"], env=env)
     assert ratios == pytest.approx([1] * len(sizes), abs=0.2)
 

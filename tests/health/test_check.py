@@ -31,7 +31,7 @@ def test_a_bad_link_is_named_once_and_planned_around(fault):
     outcome = on_ranks(in_one_process, 0, [0, 1, 2], machine="dgx1-v100", flags=["--fault", f"{fault}:0-1"])
     assert outcome.stderr.count("GPU 0 to GPU 1") == 1
     assert f"The link from GPU 0 to GPU 1 {FAULTS[fault]}" in outcome.stderr
-    assert outcome[0]["choice"]["algorithm"] != "nccl"
+    assert outcome[0]["choice"]["name"] == "nccl, NCCL_P2P_LEVEL=LOC"
 
 
 @pytest.mark.parametrize("fault", ["corrupt", pytest.param("drop", marks=full), pytest.param("hang", marks=full)])

@@ -11,7 +11,7 @@ import pytest
 
 from tests.kv import training
 from tests.support.namespaces import machines
-from tests.support.ranks import Job, alone, die, raised
+from tests.support.ranks import PROMPT_SECONDS, Job, alone, die, raised
 from tests.support.servers import Relay, Server, addresses, running, variables
 from topocomm import PeerLostError, kv
 from topocomm.kv.servers.session import Session
@@ -90,7 +90,7 @@ def test_a_cut_cable_is_an_error_that_names_the_server_and_the_store_works_once_
         error, seconds = json.loads(worker.stdout.readline())
         hosts[1].set_cable("up")
         assert error.startswith("CollectiveTimeoutError: Server 10.213.0.2:7000 has not answered within 2 s")
-        assert seconds < 4
+        assert seconds < PROMPT_SECONDS
         assert json.loads(worker.stdout.readline()) == [0] * 20
 
 

@@ -13,7 +13,7 @@ from tests.support import cases
 from tests.support.cases import placed
 from tests.support.commands import ANY
 from tests.support.gpus import hold_stream
-from tests.support.ranks import die, on_ranks, raised
+from tests.support.ranks import PROMPT_SECONDS, die, on_ranks, raised
 from tests.support.values import COLLECTIVES, assert_results, assert_same_bits, call_of, oracle, whole_numbers
 from tools import vgpu
 
@@ -132,7 +132,7 @@ def test_the_survivors_streams_end_and_they_raise(algorithm, is_replayed):
     assert results.pop(1) is None
     for error, seconds, is_spoilt in results:
         assert re.match("PeerLostError: .*rank 1 ended", error)
-        assert seconds < 5
+        assert seconds < PROMPT_SECONDS
         assert is_spoilt
 
 

@@ -15,7 +15,7 @@ from topocomm.api.process import init_with
 from topocomm.config import Agreement, Config
 from topocomm.polling import poll
 
-ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "TOPOCOMM_PROBE": "0", "TOPOCOMM_TUNE_BUDGET": "0"}
+ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "TOPOCOMM_PROBE": "0"}
 
 
 @contextmanager

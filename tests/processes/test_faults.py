@@ -5,13 +5,15 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import topocomm
-from tests.support.ranks import Job, alone, die, on_ranks, raised, rank
+from tests.support.ranks import PROMPT_SECONDS, Job, alone, die, on_ranks, raised, rank
 from tests.support.values import assert_same_bits, whole_numbers
+from topocomm.polling import poll
 
 # What rank 2 does while the others reduce float32[6], and what every rank is then told.
 MISTAKES = {
@@ -100,9 +102,11 @@ def one_rank_leaves(how):
         array = comm.all_reduce(np.zeros(4))
         if comm.rank == 1:
             # A child that outlives it must not pass for the rank.
+            test = Path(f"/proc/{os.getppid()}")
             if not os.fork():
-                os.closerange(1, 3)
-                time.sleep(1.5)
+                for pipe in (each for each in range(1, 64) if Path(f"/proc/self/fd/{each}").is_fifo()):
+                    os.close(pipe)
+                poll(lambda: not test.exists(), 2 * PROMPT_SECONDS)
                 os._exit(0)
             return die() if how == "killed" else None
         started = time.monotonic()
@@ -113,7 +117,7 @@ def one_rank_leaves(how):
 def test_a_dead_rank_is_named_on_every_survivor_and_the_communicator_stays_failed(how, words):
     for first, seconds, second in filter(None, results := on_ranks(one_rank_leaves, 4, how)):
         assert re.match(f"PeerLostError: .*all_reduce #2: {words}", first)
-        assert seconds < 1
+        assert seconds < PROMPT_SECONDS
         assert re.match(f"PeerLostError: .*stays failed.*{words}", second)
     assert results.count(None) == 1
 

@@ -9,7 +9,7 @@ from tests.support import cases
 from tests.support.cases import placed
 from tests.support.commands import ANY
 from tests.support.gpus import ORDERING, hold_stream, to_gpus
-from tests.support.ranks import die, on_ranks, raised
+from tests.support.ranks import PROMPT_SECONDS, die, on_ranks, raised
 from tests.support.values import COLLECTIVES, assert_results, assert_same_bits, call_of, oracle, whole_numbers
 from tools import vgpu
 from topocomm.planning.planner import SHAPES
@@ -59,7 +59,8 @@ def test_deterministic_bits_across_processes():
 @pytest.mark.parametrize("case", [cases.arrays_from_empty, cases.sends, cases.queued_calls])
 @pytest.mark.parametrize("machine", ANY_AND_STAGED)
 def test_zero_copy_sends_and_asynchronous_calls(case, machine):
-    assert on_ranks(case, 3, "cuda", 300_001 if case is cases.sends else 9001, machine=machine) == [True] * 3
+    count, own_paths = 300_001 if case is cases.sends else 9001, {"TOPOCOMM_MAX_BLOCKS": "32"}
+    assert on_ranks(case, 3, "cuda", count, machine=machine, env=own_paths) == [True] * 3
 
 
 @pytest.mark.any_gpu
@@ -155,7 +156,7 @@ def test_the_survivors_kernels_end_and_they_raise(machine, algorithm):
     assert results.pop(1) is None
     for error, seconds, is_spoilt, later in results:
         assert re.match("PeerLostError: .*rank 1 ended", error)
-        assert seconds < 5
+        assert seconds < PROMPT_SECONDS
         assert is_spoilt
         assert "stays failed" in later
 

@@ -90,7 +90,6 @@ def repeated_calls():
     with topocomm.init("cpu") as comm:
         slow = watch_uncached_calls(comm)
         for seed in range(1200):
-            # By then the tuner has finished.
             if seed == 900:
                 slow.clear()
             collective = str(chooser.choice([name for name in COLLECTIVES if name != "gather"]))

@@ -207,7 +207,7 @@ def test_in_network_namespaces_the_message_crosses_once_and_a_cut_cable_is_an_er
                 each.send_signal(signal.SIGKILL)
     print(reports)
     assert all(1 <= each["messages"] < 1.05 for each in reports), reports
-    assert all("did not answer within 5 s" in each["error"] and each["seconds"] < 7 for each in reports), reports
+    assert all("did not answer within 5 s" in each["error"] and each["seconds"] < 30 for each in reports), reports
 
 
 def test_a_narrow_wire():

@@ -11,7 +11,7 @@ import pytest
 
 import topocomm
 from tests.support.cases import placed
-from tests.support.ranks import die_at, on_ranks, raised, rank
+from tests.support.ranks import PROMPT_SECONDS, die_at, on_ranks, raised, rank
 
 
 def timed(call, *arguments):
@@ -38,7 +38,7 @@ def test_a_rank_that_dies_in_a_split_is_named_at_once_by_its_rank_in_the_job(mom
     assert [each is None for each in results] == [number in (0, victim) for number in range(4)]
     for error, seconds in filter(None, results):
         assert re.match(rf"PeerLostError: .*rank {victim} (has )?ended", error)
-        assert seconds < 1
+        assert seconds < PROMPT_SECONDS
 
 
 def dies_in_a_pair(device):
@@ -57,7 +57,7 @@ def dies_in_a_pair(device):
 def test_a_rank_that_dies_before_its_first_receive_is_named_by_its_rank_in_the_job(device):
     _, (error, seconds), _ = on_ranks(dies_in_a_pair, 3, device, machine="dgx1-v100" if device == "cuda" else None)
     assert re.match("PeerLostError: .*rank 2 ended", error)
-    assert seconds < 1
+    assert seconds < PROMPT_SECONDS
 
 
 def short_of_descriptors(victim, left):

@@ -53,14 +53,12 @@ def asynchronous_first():
         array, seen = np.zeros(2000, np.float32), watch_uncached_calls(comm)
         for _ in range(5):
             comm.all_reduce(array, async_op=True).wait()
-        uncached = len(seen)
-        for _ in range(40):
-            comm.all_reduce(array)
-        return uncached, comm.explain(array.nbytes).to_dict()["origin"]
+        comm.all_reduce(array)
+        return len(seen)
 
 
-def test_asynchronous_calls_are_cached_and_leave_their_size_to_be_tuned():
-    assert on_ranks(asynchronous_first, 2) == [[1, "measured"]] * 2
+def test_asynchronous_calls_are_cached_with_the_blocking_ones():
+    assert on_ranks(asynchronous_first, 2) == [1, 1]
 
 
 def interrupted_behind_a_queue():

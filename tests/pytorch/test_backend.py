@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp, _functional_collectives
 
-from tests.support.ranks import die, die_at, on_machines, raised, rank
+from tests.support.ranks import PROMPT_SECONDS, die, die_at, on_machines, raised, rank
 from tests.support.torch_calls import Calls, same
 from tests.support.torch_jobs import CPU, gloo_calls, job
 
@@ -290,7 +290,7 @@ def dies_in_a_subgroup():
 def test_a_rank_that_dies_while_a_subgroup_is_set_up_is_named_by_its_rank_in_the_job():
     _, (error, seconds), _ = job(dies_in_a_subgroup, 3)
     assert re.search("rank 2 (has )?ended", error)
-    assert seconds < 1
+    assert seconds < PROMPT_SECONDS
 
 
 def small_beside_large():

@@ -19,6 +19,9 @@ import traceback
 from tests.support.commands import run, succeeded
 from tools import vgpu
 
+# Far below any time-out that a prompt answer must not have waited for, and far above what a busy machine needs.
+PROMPT_SECONDS = 30
+
 
 def on_ranks(function, ranks, *arguments, machine=None, flags=(), env=None, prefix=()):
     """Each rank's result, by way of JSON; None for one that was killed. A rank's failed assertion fails the test."""

@@ -31,14 +31,15 @@ def test_every_operation_on_the_fused_engine(machine, backend, bind):
 
 
 @pytest.mark.usefixtures("empty_cache")
-def test_every_operation_with_the_probes_the_tuner_and_nccl():
+def test_every_operation_with_default_settings(monkeypatch):
+    monkeypatch.delenv("TOPOCOMM_TUNE_BUDGET")
     assert job(every_operation, 2, "nccl", False, machine="dgx1-v100", flags=["--timed"]) == [["nccl", True]] * 2
 
 
 @pytest.mark.usefixtures("empty_cache")
 def test_a_link_that_corrupts_data_is_planned_around():
     outcome = job(every_operation, 2, "nccl", False, machine="dgx1-v100", flags=["--timed", "--fault", "corrupt:0-1"])
-    assert outcome == [["nccl", False]] * 2
+    assert outcome == [["nccl", True]] * 2
     assert "GPU 0 to GPU 1 gives wrong data" in outcome.stderr
 
 

@@ -8,10 +8,10 @@ import pytest
 import topocomm
 from tests.support import cases
 from tests.support.cases import placed
-from tests.support.gpus import hold_stream, nccl_calls, to_gpus, to_host
+from tests.support.gpus import hold_stream, nccl_calls, streams_on, to_gpus, to_host
 from tests.support.measurements import learn, row
 from tests.support.namespaces import machines
-from tests.support.ranks import die, on_ranks, raised
+from tests.support.ranks import PROMPT_SECONDS, die, on_ranks, raised
 from tests.support.values import (
     BFLOAT16,
     COLLECTIVES,
@@ -174,11 +174,50 @@ def dying():
             die()
         # The caller's own wait, which topocomm is no part of.
         cupy.cuda.Device(comm.rank).synchronize()
-        return [raised(comm.synchronize).split(":")[0], time.monotonic() - started < 10]
+        return [raised(comm.synchronize).split(":")[0], time.monotonic() - started < PROMPT_SECONDS]
 
 
 def test_nccl_is_aborted_when_a_rank_dies():
     assert on_ranks(dying, 3, machine="dgx1-v100") == [["PeerLostError", True], None, ["PeerLostError", True]]
+
+
+def test_a_graph_has_its_calls_with_strides_and_stays_right_after_close(cupy, virtual):
+    inputs, streams = whole_numbers(4, (30, 2)), streams_on(GPUS)
+    arrays = to_gpus(inputs, GPUS)
+    with topocomm.Communicator(GPUS, algorithm="nccl") as comm:
+        for stream in streams:
+            stream.begin_capture()
+        for column in (0, 1):
+            comm.all_reduce([each[:, column] for each in arrays], stream=streams)
+        graphs = [stream.end_capture() for stream in streams]
+    for gpu, graph, stream in zip(GPUS, graphs, streams, strict=True):
+        with cupy.cuda.Device(gpu):
+            graph.launch(stream)
+    for stream in streams:
+        stream.synchronize()
+    assert_results(arrays, [sum(inputs)] * 4)
+    assert [node.kind for node in virtual.nodes_of(graphs[0])].count("other") == 2
+
+
+def replaying_alone(how):
+    import cupy
+
+    with topocomm.init(algorithm="nccl", timeout=3) as comm, cupy.cuda.Device(comm.rank):
+        array, stream = placed(comm, np.ones(1000, np.float32)), cupy.cuda.Stream(non_blocking=True)
+        stream.begin_capture()
+        comm.all_reduce(array, stream=stream)
+        graph = stream.end_capture()
+        if comm.rank:
+            return die() if how == "killed" else None
+        graph.launch(stream)
+        stream.synchronize()
+        return raised(comm.synchronize).split(":")[0]
+
+
+@pytest.mark.parametrize(("how", "error"), [("killed", "PeerLostError"), ("closed", "CollectiveTimeoutError")])
+def test_a_replay_for_which_no_peer_comes_ends_and_says_so(how, error):
+    outcome = on_ranks(replaying_alone, 2, how, machine="dgx1-v100", flags=["--patience", "60"])
+    assert (outcome[0], "NCCL was aborted" in outcome.stderr) == (error, True)
 
 
 def hanging():

@@ -159,9 +159,15 @@ def test_ranks_in_separate_processes(launch):
     assert launch("--machine bridged-pairs --shuffle", "nccl.in_processes").result == [[10.0] * 5] * 4
 
 
-def test_faults_reach_it_unless_peers_are_disabled(launch):
+@pytest.mark.parametrize("variable", [None, "NCCL_P2P_DISABLE=1", "NCCL_P2P_LEVEL=LOC"])
+def test_faults_reach_it_unless_peers_were_disabled_when_it_first_read_its_variables(launch, monkeypatch, variable):
+    if variable:
+        monkeypatch.setenv(*variable.split("="))
     broken = "--machine hgx-h100 --patience 0.05 --fault drop:0-1 --fault corrupt:0-2 --fault hang:0-3"
-    assert launch(broken, "nccl.fates").result == [["dropped", "corrupted", "hung", "intact"], ["intact"] * 4]
+    assert (
+        launch(broken, "nccl.fates").result
+        == [["intact"] * 4 if variable else ["dropped", "corrupted", "hung", "intact"]] * 2
+    )
 
 
 def test_eight_bit_floats(launch):

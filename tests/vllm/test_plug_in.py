@@ -77,11 +77,11 @@ def on_gpus(breaks=False):
 
 @pytest.mark.parametrize("machine", ["bridged-pairs", "pcie-no-p2p"])
 def test_three_gpus_eagerly_and_in_a_graph(machine):
-    outcome = job(on_gpus, 3, machine=machine, env=ON_GPUS | {"TOPOCOMM_LOG": "info", "TOPOCOMM_TUNE_BUDGET": "0"})
+    outcome = job(on_gpus, 3, machine=machine, env=ON_GPUS | {"TOPOCOMM_LOG": "info", "TOPOCOMM_ENGINE": "fused"})
     assert outcome == [0] * 3
 
 
-def test_where_nccl_is_chosen_the_graph_has_vllms_own_calls():
+def test_where_nccl_is_chosen_the_graph_has_its_calls():
     assert job(on_gpus, 3, machine="bridged-pairs", env=ON_GPUS | {"TOPOCOMM_ALGORITHM": "nccl"}) == [9] * 3
 
 

@@ -51,9 +51,9 @@ def _fate(peer):
 
 
 def fates():
-    """What becomes of a broadcast to each of four GPUs, with peer access and without."""
+    """What becomes of a broadcast to each of four GPUs, before and after the variable has changed."""
     direct = [_fate(peer) for peer in range(1, 5)]
-    os.environ["NCCL_P2P_DISABLE"] = "1"
+    os.environ["NCCL_P2P_LEVEL"] = "SYS" if "NCCL_P2P_LEVEL" in os.environ else "LOC"
     return [direct, [_fate(peer) for peer in range(1, 5)]]
 
 

@@ -66,11 +66,12 @@ class GroupRanks(NamedTuple):
 
     def _start(self, purpose: str, device: Any, timeout: float, only_sends: bool) -> World | str:
         is_cuda, key = device.type == "cuda", f"{self.key}/{purpose}"
+        is_whole_job = not dist.is_initialized() or len(self.global_ranks) == dist.get_world_size()
         chosen = replace(
             Config.read(timeout=timeout),
             label=self.label,
             agreement=Agreement.DEFERRED,
-            reach=Reach.JOB if len(self.global_ranks) == dist.get_world_size() else Reach.SOME_RANKS,
+            reach=Reach.JOB if is_whole_job else Reach.SOME_RANKS,
             sends_like_gloo=True,
             inherits_verdicts=True,
             nccl_takes_all=self.has_nccl,

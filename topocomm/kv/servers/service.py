@@ -158,11 +158,13 @@ class Service:
         if operation in ("read", "release") and self._hold is not stream:
             raise StaleError("The save was interrupted.")
         if operation in ("hold", "release", "wait"):
+            # First, as a request that is refused must not count as an arrival at a barrier.
+            ended = list(map(count_in, field["ended"].elements(MOST_WORKERS))) if operation == "wait" else []
             is_barrier = operation == "wait" and field["for"].value == "barrier"
             self._shard.handle(Message(request.header | {"op": "barrier" if is_barrier else "nothing"}))
             self._has_recorded = False
             if operation == "wait":
-                return self._awaited(field)
+                return self._awaited(field, ended)
             self._hold = stream if operation == "hold" else None
             return Message({})
         return self._shard.handle(request)
@@ -257,11 +259,11 @@ class Service:
 
         return self._is_alive if self._wait(is_clear, min(PROOF_SECONDS, seconds)) else has_proved
 
-    def _awaited(self, field: Field) -> Message:
+    def _awaited(self, field: Field, ended: list[int]) -> Message:
         """Waits a short while, until there is nobody to wait for or the catalogue has changed."""
         who, wait, number = worker_in(field["worker"]), field["for"].choice(WAITS), field["number"].integer(0, 2**62)
         progress, catalogue = self._shard.run_of(who).progress, self._shard.catalogue
-        progress.note_ended(map(count_in, field["ended"].elements(MOST_WORKERS)))
+        progress.note_ended(ended)
 
         def awaited() -> list[int]:
             return progress.awaited(who[1], wait, number, count_in(field["pushes"]))
