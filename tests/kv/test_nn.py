@@ -414,7 +414,8 @@ def test_the_recommender_comes_near_plain_torch_on_two_servers_and_two_workers_t
             killed.kill()
         assert pushes() < 790
         resumed = accuracy(run(script, "--save", tmp_path / "c", prefix=launch, env=env))
-        assert pushes() <= 800
+        # A kill between the two pushes of a step repeats the first.
+        assert pushes() <= 801
     assert resumed == pytest.approx(accuracy(run(script, "--plain")), abs=0.02)
     assert resumed > 0.9
     with kv.create() as store:

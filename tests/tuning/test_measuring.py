@@ -257,6 +257,7 @@ def measuring_children():
 
 def interrupted(how, victim):
     def job():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             return in_one_process([1 << power for power in range(10, 22)])
 

@@ -184,6 +184,8 @@ def test_nccl_is_aborted_when_a_rank_dies():
 def test_a_graph_has_its_calls_with_strides_and_stays_right_after_close(cupy, virtual):
     inputs, streams = whole_numbers(4, (30, 2)), streams_on(GPUS)
     arrays = to_gpus(inputs, GPUS)
+    for each in arrays:
+        each.device.synchronize()
     with topocomm.Communicator(GPUS, algorithm="nccl") as comm:
         for stream in streams:
             stream.begin_capture()
@@ -204,6 +206,7 @@ def replaying_alone(how):
 
     with topocomm.init(algorithm="nccl", timeout=3) as comm, cupy.cuda.Device(comm.rank):
         array, stream = placed(comm, np.ones(1000, np.float32)), cupy.cuda.Stream(non_blocking=True)
+        array.device.synchronize()
         stream.begin_capture()
         comm.all_reduce(array, stream=stream)
         graph = stream.end_capture()

@@ -148,6 +148,9 @@ def paired(key: Any, given: Any, name: str) -> list[tuple[Key, list[Any]]]:
 
 
 def are_distinct(ids: Array) -> bool:
+    # A module's ids come sorted, and seeing that takes a tenth of the time of sorting them.
+    if (ids[1:] > ids[:-1]).all():
+        return True
     return bool(((ordered := np.sort(ids))[1:] != ordered[:-1]).all())
 
 

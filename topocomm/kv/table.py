@@ -52,6 +52,8 @@ class Table:
         self.place = place or arena.allocate(ctypes.sizeof(Header) + ctypes.sizeof(blocks))
         self.header: Any = Header.from_address(address := arena.address(self.place, 0))
         self._blocks = blocks.from_address(address + ctypes.sizeof(Header))
+        # The ids for which `missing` has last found a row each, and those rows. It holds until rows are deleted.
+        self._found: tuple[Array, Array] | None = None
         if not place and not spec.is_table:
             self.header.rows = 1
 
@@ -79,6 +81,9 @@ class Table:
         """The row of each id, or -1 for one that is missing."""
         if ids is None:
             return ONLY_ROW
+        found, self._found = self._found, None
+        if found and found[0] is ids:
+            return found[1]
         rows = np.empty(len(ids), _ROW)
         if self._find(ids, rows) and create:
             new = np.sort(ids[rows < 0])
@@ -132,6 +137,7 @@ class Table:
 
     def edit(self, edit: Edit) -> int:
         """Returns how many rows it has removed."""
+        self._found = None
         if edit.kind == "set":
             self.put(edit.ids, {VALUES: edit.planes[0]})
         elif edit.kind == "states":
@@ -188,7 +194,9 @@ class Table:
 
     def missing(self, ids: Array) -> int:
         """How many of these ids have no row."""
-        return self._find(ids, np.empty(len(ids), _ROW))
+        count = self._find(ids, rows := np.empty(len(ids), _ROW))
+        self._found = None if count else (ids, rows)
+        return count
 
     def reserve(self, new_rows: int, planes: Iterable[int]) -> None:
         """Makes room for so many more rows, in these planes too, so that writing them cannot fail halfway."""

@@ -42,7 +42,8 @@ class Reserver:
                 nbytes += new_rows[place] * table.row_bytes
         with self._growing(nbytes, transient):
             for place, numbers in planes.items():
-                self._tables[place].reserve(new_rows[place] + self._promised(place), numbers)
+                if new_rows[place] or not all(map(self._tables[place].has_plane, numbers)):
+                    self._tables[place].reserve(new_rows[place] + self._promised(place), numbers)
         return new_rows
 
     def for_rows(self, place: int, count: int) -> None:
