@@ -125,6 +125,7 @@ bool read_dense_array(PyObject *object, ParsedArray *array) {
     PyObject *library = library_of(object);
     if (!library) return false;
     PyObject *reader = PyTuple_GET_ITEM(library, 0);
+    array->shape = array->own_shape;
     if (!(reader == numpy_name    ? read_numpy((NumpyArray *)object, array)
           : reader == cupy_name   ? read_cupy(object, array)
           : reader == memory_name ? read_tuple(Py_NewRef(object), array)

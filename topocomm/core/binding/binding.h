@@ -67,8 +67,7 @@ PyObject *parse_inputs(PyObject *self, PyObject *arguments);
 PyObject *parse_outputs(PyObject *self, PyObject *arguments);
 PyObject *refusal_of_memory(PyObject *module, PyObject *arguments);
 
-/* NumPy's limit. */
-enum { MOST_READ_AXES = 64 };
+enum { MOST_READ_AXES = 16 };
 
 typedef struct {
     char *address;
@@ -77,7 +76,7 @@ typedef struct {
     bool is_writable, is_tensor;
     /* Only if Python has converted it. Arrays with the same strides have the same layout, which is 0 if they are dense. */
     int alignment, layout;
-    Py_ssize_t shape[MOST_READ_AXES];
+    Py_ssize_t *shape, own_shape[MOST_READ_AXES];
 } ParsedArray;
 
 /* These give false, with no exception, for whatever they leave to Python. */

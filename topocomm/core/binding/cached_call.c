@@ -2,6 +2,8 @@
  *
  * It never explains anything. Whatever is unusual, refused or not cached goes to Python's `Group.call`, before any rank
  * has been told of it. The one exception is an all_to_all whose counts have been exchanged, which Python is then given. */
+#define IS_CONVERTED false
+
 #include "../src/gpu.h"
 #include "rules.h"
 

@@ -1,5 +1,10 @@
 /* Applies the rules to a call whose arrays Python has converted. _native.pyi describes the converter. */
+#define IS_CONVERTED true
+
 #include "rules.h"
+
+/* NumPy's limit. */
+enum { MOST_AXES = 64 };
 
 #define SELF ((PyDispatcher *)self)
 
@@ -9,7 +14,7 @@ static int read_converted(PyObject *tuple, ParsedArray *array) {
     if (!PyArg_ParseTuple(tuple, "KO!iiiipi", &array->address, &PyTuple_Type, &shape, &array->type, &array->itemsize, &array->alignment,
                           &array->device, &is_writable, &array->layout))
         return false;
-    if ((array->axes = PyTuple_GET_SIZE(shape)) > MOST_READ_AXES) return PyErr_Format(PyExc_ValueError, "too many axes"), false;
+    if ((array->axes = PyTuple_GET_SIZE(shape)) > MOST_AXES) return PyErr_Format(PyExc_ValueError, "too many axes"), false;
     array->is_writable = is_writable, array->count = 1;
     for (int axis = 0; axis < array->axes; axis++) array->count *= array->shape[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, axis));
     return !PyErr_Occurred();
@@ -59,6 +64,8 @@ static PyObject *parse(PyObject *self, PyObject *arguments, PyObject *(*finish)(
     begin_parsing(&r, config, collective, config->local_count, config->takes_lists);
     r.key.root = root, r.converter = converter, r.counts = counts_or_rows, r.has_only_output = has_only_output;
     r.arrays = memset(parsed, 0, sizeof parsed), r.call.arrays = arrays;
+    Py_ssize_t shapes[2 * r.local][MOST_AXES];
+    for (int i = 0; i < 2 * r.local; i++) parsed[i].shape = shapes[i];
     for (int i = 0; i < r.local; i++)
         if (!read_converted(PyList_GET_ITEM(inputs, i), &parsed[i])) return NULL;
     /* An all_to_all among many machines has too many for the stack. */
@@ -73,7 +80,8 @@ PyObject *parse_inputs(PyObject *self, PyObject *arguments) { return parse(self,
 PyObject *parse_outputs(PyObject *self, PyObject *arguments) { return parse(self, arguments, uses_and_size); }
 
 PyObject *refusal_of_memory(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    ParsedArray array;
+    Py_ssize_t shape[MOST_AXES];
+    ParsedArray array = {.shape = shape};
     int device, is_output;
     if (!PyArg_ParseTuple(arguments, "O&ip", read_converted, &array, &device, &is_output)) return NULL;
     return Py_BuildValue("z", check_memory(&array, device, is_output, array.alignment));

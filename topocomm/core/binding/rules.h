@@ -1,5 +1,7 @@
 /* The rules for a call's arrays and counts. They stand only here: cached_call.c applies them to the arrays that it reads,
- * and converted_call.c to those that Python has converted. group/refusals.py puts a refusal into words. */
+ * and converted_call.c to those that Python has converted. group/refusals.py puts a refusal into words.
+ *
+ * Each defines IS_CONVERTED first, so that the usual call pays nothing for strides. */
 #pragma once
 
 #include "binding.h"
@@ -19,16 +21,15 @@ typedef struct {
     ParsedArray *arrays; /* The inputs, then the outputs. */
     const ParsedArray *example;
     int64_t *rows;
-    /* Null unless Python has converted the arrays, which may then be strided. */
-    PyObject *converter;
-    int culprits[2]; /* Of a refusal: the positions of arrays, or a rank. */
+    PyObject *converter; /* Only if IS_CONVERTED. */
+    int culprits[2];     /* Of a refusal: the positions of arrays, or a rank. */
 } ParsedCall;
 
 static inline void begin_parsing(ParsedCall *r, const GroupConfig *config, int collective, int local, bool takes_lists) {
     r->config = config, r->key = (CallKey){.collective = collective}, r->local = local, r->takes_lists = takes_lists;
     r->splits = target_of(collective) == EACH, r->concatenates = source_of(collective) == EACH;
     r->call.segment_count = segment_count_of(collective, config->size);
-    r->has_only_output = false, r->converter = NULL;
+    r->has_only_output = false;
 }
 
 static inline Refusal refuse(ParsedCall *r, Refusal rule, int culprit) { return r->culprits[0] = culprit, rule; }
@@ -42,7 +43,7 @@ static inline int device_of(const GroupConfig *config, int local) {
     return config->gpus ? config->gpus[config->gpu_of[local]].ordinal : -1;
 }
 static inline int64_t length_of(const ParsedArray *array) { return array->axes ? array->shape[0] : 1; }
-static inline int layout_of(const ParsedCall *r, const ParsedArray *array) { return r->converter ? array->layout : 0; }
+static inline int layout_of(const ParsedArray *array) { return IS_CONVERTED ? array->layout : 0; }
 
 static inline bool is_list_of(PyObject *object, Py_ssize_t length) {
     return (PyList_CheckExact(object) || PyTuple_CheckExact(object)) && PySequence_Fast_GET_SIZE(object) == length;
@@ -159,15 +160,16 @@ static inline Refusal place_arrays(ParsedCall *r, int local, const ParsedArray *
         !(has_rows_like(output, r->example) && output->axes == output_axes(r) && length_of(output) == output_rows(r, local)))
         return refuse(r, "wrong output", r->local + local);
     /* The root of a broadcast in place has nothing to write. */
-    if (r->key.collective == BROADCAST && input && output->address == input->address && layout_of(r, output) == layout_of(r, input))
+    if (r->key.collective == BROADCAST && input && output->address == input->address && layout_of(output) == layout_of(input))
         output = NULL;
     const ParsedArray *used[] = {[INPUT] = input, [OUTPUT] = output};
+#pragma GCC unroll 2
     for (int buffer = INPUT; buffer <= OUTPUT; buffer++) {
         const ParsedArray *array = used[buffer];
         Array *placed = &r->call.arrays[buffer * r->local + local];
         placed->axes = 0, placed->address = array ? array->address : NULL, placed->count = array ? array->count : 0;
         if (!array || (buffer == INPUT && input == output)) continue;
-        const Refusal refusal = check_memory(array, device_of(r->config, local), buffer, r->converter ? array->alignment : array->itemsize);
+        const Refusal refusal = check_memory(array, device_of(r->config, local), buffer, IS_CONVERTED ? array->alignment : array->itemsize);
         if (refusal) return refuse(r, refusal, buffer * r->local + local);
     }
     return NULL;
@@ -176,7 +178,7 @@ static inline Refusal place_arrays(ParsedCall *r, int local, const ParsedArray *
 /* Whether a rank's input and output overlap in the one way that the collective allows. */
 static inline bool is_in_place(const ParsedCall *r, int local) {
     const char *input = r->call.arrays[local].address, *output = r->call.arrays[r->local + local].address;
-    const int input_layout = layout_of(r, &r->arrays[local]), output_layout = layout_of(r, &r->arrays[r->local + local]);
+    const int input_layout = layout_of(&r->arrays[local]), output_layout = layout_of(&r->arrays[r->local + local]);
     if (r->splits == r->concatenates) return !r->splits && input == output && input_layout == output_layout;
     int64_t offset = 0;
     for (int i = 0; i < r->config->first_local + local; i++) offset += r->rows[i] * r->call.row_length * r->example->itemsize;
@@ -186,7 +188,7 @@ static inline bool is_in_place(const ParsedCall *r, int local) {
 static inline bool share_memory(const ParsedCall *r, int first, int second) {
     const Array *one = &r->call.arrays[first], *other = &r->call.arrays[second];
     if (!one->count || !other->count) return false;
-    if (!layout_of(r, &r->arrays[first]) && !layout_of(r, &r->arrays[second]))
+    if (!layout_of(&r->arrays[first]) && !layout_of(&r->arrays[second]))
         return one->address < other->address + other->count * r->example->itemsize &&
                other->address < one->address + one->count * r->example->itemsize;
     PyObject *answer = PyObject_CallMethod(r->converter, "share_memory", "ii", first, second);
