@@ -107,7 +107,8 @@ def driver_calls_of_a_bucket(ranks):
 
 
 @pytest.mark.parametrize(
-    ("machine", "ranks"), [("pcie-no-p2p", 2), ("pcie-no-p2p", 4), ("pcie-10", 4), ("dgx1-v100", 4)]
+    ("machine", "ranks"),
+    [("pcie-no-p2p", 2), pytest.param("pcie-no-p2p", 4, marks=pytest.mark.full), ("pcie-10", 4), ("dgx1-v100", 4)],
 )
 def test_the_copy_engine_takes_at_most_100_calls_of_the_driver_for_25_mib_as_modelled(machine, ranks):
     counted, modelled = alone(driver_calls_of_a_bucket, ranks, machine=machine, flags=["--no-execute"])

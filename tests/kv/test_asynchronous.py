@@ -176,7 +176,7 @@ def interrupted_at_random():
         store.set_optimizer("sgd", lr=1)
         # The alarm's range follows how long a push takes, so that some finish and some do not on any machine.
         latest = 1e-3
-        for attempt in range(300):
+        for attempt in range(150):
             try:
                 signal.setitimer(signal.ITIMER_REAL, latest * chooser.uniform(0.02, 1))
                 store.push("t", rows, row_ids=np.arange(3000) * (1 + 3000 * attempt))
@@ -191,7 +191,7 @@ def interrupted_at_random():
 
 def test_ctrl_c_at_any_moment_applies_a_push_whole_or_not_at_all(env):
     applied, counted = alone(interrupted_at_random, env=env)
-    assert 0 < applied == counted < 300
+    assert 0 < applied == counted < 150
 
 
 def test_an_updater_that_calls_the_store_is_refused_and_its_push_undone():

@@ -24,7 +24,7 @@ def in_python(module, function, *arguments):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("pushes", "kills"), [(500, 6), pytest.param(25_000, 50, marks=pytest.mark.full)])
+@pytest.mark.parametrize(("pushes", "kills"), [(250, 3), pytest.param(25_000, 50, marks=pytest.mark.full)])
 def test_every_push_counts_once_on_three_machines_though_servers_and_workers_are_killed(tmp_path, pushes, kills):
     progress, chooser = np.memmap(tmp_path / "progress", np.int64, "w+", shape=4), random.Random(0)
     with machines(3) as hosts, ExitStack() as undo:

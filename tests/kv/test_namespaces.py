@@ -110,6 +110,7 @@ def test_a_job_that_is_started_twice_does_not_take_over_its_living_twin(servers)
     assert ("has a worker 0 of this job already" in second, first) == (True, "nothing")
 
 
+@pytest.mark.full
 def test_a_frozen_job_that_has_been_resumed_cannot_come_back(servers):
     outcome = on_ranks(twins, 0, True, env=servers)
     assert outcome[0][0] == ["nothing"]

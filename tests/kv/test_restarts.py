@@ -198,6 +198,7 @@ def as_torch_resumes(path):
         return model.state_dict()["weight"].sum().item()
 
 
+@pytest.mark.full
 def test_a_models_state_is_loaded_at_each_restart_of_the_whole_job(servers, tmp_path):
     assert launched(as_torch_resumes, 1, str(tmp_path / "c"), env=servers, restarts=3) == [18]
 

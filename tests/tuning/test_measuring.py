@@ -292,6 +292,7 @@ def test_a_measurement_that_keeps_failing_is_given_up():
     assert outcome.stderr.count("What has not been measured goes to NCCL") == 2
 
 
+@pytest.mark.full
 def test_tune_tries_the_channel_counts_and_plan_shows_the_three_times(pcie):
     del pcie["env"]["NCCL_MIN_NCHANNELS"]
     pcie |= {"flags": ["--timed"]}
