@@ -1,9 +1,11 @@
 """Internal: the configuration of a communicator, and the one place that reads the environment."""
 
+import ctypes
 import logging
 import math
 import operator
 import os
+import string
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -28,8 +30,10 @@ _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 _NCCL_WITHOUT_EFFECT = ("NCCL_DEBUG", "NCCL_SOCKET", "NCCL_IB", "NCCL_ASYNC", "NCCL_HOME", "NCCL_VERSION")
 _LOG_LEVELS = {"warning": logging.WARNING, "info": logging.INFO, "debug": logging.DEBUG}
-# The variables of NCCL's that topocomm has set in this process. They are not the user's.
-_own_nccl_variables: dict[str, str] = {}
+# Lists the variables that are topocomm's, not the user's. With this prefix, launchers pass it on along with them.
+OWN_NCCL_SETTINGS = "NCCL_SET_BY_TOPOCOMM"
+_OTHER_LEVELS = {"NVB": "NVL", "C2C": "NVL", "P2C": "PXB", "PXN": "PXB"}
+_LEVELS_BY_NUMBER = ("LOC", "PIX", "PXB", "PHB", "SYS")
 
 
 class Agreement(StrEnum):
@@ -258,9 +262,18 @@ def _nccl_files(own: str) -> dict[str, str]:
     return {name: value for name, equals, value in (line.partition("=") for line in lines) if equals}
 
 
+def own_nccl_variables() -> dict[str, str]:
+    """Those that topocomm has set, in this process or for it, and that the user has not changed since."""
+    listed = (each.partition("=") for each in os.environ.get(OWN_NCCL_SETTINGS, "").split())
+    return {name: value for name, _, value in listed if os.environ.get(name) == value}
+
+
+def marked_as_own(variables: Mapping[str, str]) -> dict[str, str]:
+    return {**variables, OWN_NCCL_SETTINGS: " ".join(map("=".join, variables.items()))} if variables else {}
+
+
 def set_nccl_variables(variables: Mapping[str, str]) -> None:
-    _own_nccl_variables.update(variables)
-    os.environ.update(variables)
+    os.environ.update(marked_as_own(variables))
 
 
 @contextmanager
@@ -282,22 +295,34 @@ def gloo_on_loopback(wanted: bool) -> Iterator[None]:
 
 def for_child(changes: Mapping[str, str | None]) -> dict[str, str]:
     """This process's environment as the user has set it. None unsets a variable."""
-    given = {name: value for name, value in os.environ.items() if _own_nccl_variables.get(name) != value}
-    return {name: value for name, value in {**given, **changes}.items() if value is not None}
+    unset = dict.fromkeys([OWN_NCCL_SETTINGS, *own_nccl_variables()])
+    return {name: value for name, value in {**os.environ, **unset, **changes}.items() if value is not None}
 
 
 def peer_access_disabled() -> bool:
-    """NCCL's switch, which it reads as an integer."""
-    value = nccl_variables().get("NCCL_P2P_DISABLE", "0").strip()
-    return value.isdecimal() and int(value) != 0
+    return _as_in_c(nccl_variables().get("NCCL_P2P_DISABLE", "")) == 1
 
 
 def p2p_level() -> str | None:
     """NCCL_P2P_LEVEL, as one of `P2P_LEVELS`. Like NCCL, this takes the old numbers too, and ignores anything else."""
-    value = nccl_variables().get("NCCL_P2P_LEVEL", "").strip().upper()
-    if value.isdecimal():
-        return {"": "LOC", "1": "PIX", "2": "PXB", "3": "PHB"}.get(value.lstrip("0"), "SYS")
-    return value if value in P2P_LEVELS else {"NVB": "NVL", "C2C": "NVL", "P2C": "PXB", "PXN": "PXB"}.get(value)
+    value = nccl_variables().get("NCCL_P2P_LEVEL", "")
+    if value.startswith(tuple(string.digits)):
+        return _LEVELS_BY_NUMBER[min(max(0, _as_in_c(value)), len(_LEVELS_BY_NUMBER) - 1)]
+    return value if value in P2P_LEVELS else _OTHER_LEVELS.get(value)
+
+
+def ignored_by_nccl() -> Iterator[str]:
+    """Warnings. Whoever has set such a value believes that it keeps NCCL off some links."""
+    given = nccl_variables()
+    if (value := given.get("NCCL_P2P_DISABLE", "")) not in ("", "0") and not peer_access_disabled():
+        yield f"NCCL ignores NCCL_P2P_DISABLE={value!r}, and so does topocomm. Only 1 switches peer access off."
+    if (value := given.get("NCCL_P2P_LEVEL")) and not p2p_level():
+        yield f"NCCL ignores NCCL_P2P_LEVEL={value!r}, and so does topocomm. The levels are {', '.join(P2P_LEVELS)}."
+
+
+def _as_in_c(text: str) -> int:
+    """As NCCL reads a number."""
+    return int(ctypes.CDLL(None).strtol(os.fsencode(text), None, 0))
 
 
 def hides_gpus() -> bool:

@@ -212,7 +212,7 @@ def test_the_simulator_agrees_with_the_kernels_virtual_time(machine, sizes):
     ("level", "direct"),
     [
         ("LOC", set()),
-        ("nvl", set()),
+        ("NVL", set()),
         ("1", {"0-1"}),
         ("PXB", {"0-1"}),
         ("SYS", {"0-1", "0-5", "1-5"}),

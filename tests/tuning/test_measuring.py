@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,9 @@ from tests.support.health import watch_children
 from tests.support.ranks import Job, alone, on_ranks, rank
 from tests.support.values import assert_results, noise, whole_numbers
 from topocomm.collectives import Collective
+from topocomm.health import other_users
 from topocomm.polling import poll
+from topocomm.topology.readers import nvml
 from topocomm.tuning import agenda, cache
 from topocomm.tuning.candidates import Subject
 
@@ -160,6 +162,17 @@ def then_the_exports(sizes):
     return found, subprocess.check_output([sys.executable, "-m", "topocomm", "env", "--nccl-only"], text=True)
 
 
+def exports_of(level):
+    return f"export NCCL_P2P_LEVEL={level}\nexport NCCL_SET_BY_TOPOCOMM=NCCL_P2P_LEVEL={level}\n"
+
+
+def and_again_with_the_exports(sizes):
+    first = then_the_exports(sizes)
+    os.environ.update(line.removeprefix("export ").split("=", 1) for line in first[1].splitlines())
+    os.environ["TOPOCOMM_TUNE_BUDGET"] = "0"
+    return first, then_the_exports(sizes)
+
+
 @pytest.fixture
 def pcie():
     """Two GPUs behind a switch, and a third on another root port."""
@@ -167,19 +180,51 @@ def pcie():
 
 
 def test_over_sound_links_nccl_gets_peer_access_everywhere_and_the_gain_is_reported(pcie):
-    outcome = on_ranks(then_the_exports, 0, [256 << 10], flags=["--timed"], **pcie)
-    (level, is_right, explained), exports = outcome[0]
-    assert (level, is_right, exports) == ("SYS", True, "export NCCL_P2P_LEVEL=SYS\n")
+    outcome = on_ranks(and_again_with_the_exports, 0, [256 << 10], flags=["--timed"], **pcie)
+    first, again = outcome[0]
+    assert first == again
+    (level, is_right, explained), exports = first
+    assert (level, is_right, exports) == ("SYS", True, exports_of("SYS"))
     assert explained["nccl"]["time_us"] > 1.05 * explained["nccl_tuned"]["time_us"]
-    assert outcome.stderr.count("With NCCL_P2P_LEVEL=SYS, NCCL is") == 2
+    assert outcome.stderr.count("With NCCL_P2P_LEVEL=SYS, NCCL is") == 3
 
 
 @pytest.mark.parametrize(("link", "level"), [("0-9", "PXB"), ("0-1", "NVL")])
 def test_a_link_that_drops_data_is_kept_from_nccl(pcie, link, level):
     faults = ["--fault", f"drop:{link}", "--fault", f"drop:{link[::-1]}"]
     (found, is_right, explained), exports = alone(then_the_exports, [], flags=faults, **pcie)
-    assert (found, is_right, exports) == (level, True, f"export NCCL_P2P_LEVEL={level}\n")
+    assert (found, is_right, exports) == (level, True, exports_of(level))
     assert explained["choice"]["name"] == f"nccl, NCCL_P2P_LEVEL={level}"
+
+
+@pytest.mark.parametrize("given", ["NCCL_P2P_DISABLE=2", pytest.param("NCCL_P2P_LEVEL=loc", marks=pytest.mark.full)])
+def test_a_value_that_nccl_ignores_is_named_and_does_not_leave_a_failed_link_open(pcie, given):
+    pcie["env"] |= dict([given.split("=")])
+    outcome = on_ranks(then_the_exports, 0, [], flags=["--fault", "drop:0-1", "--fault", "drop:1-0"], **pcie)
+    (level, is_right, _), exports = outcome[0]
+    assert (level, is_right, exports) == ("NVL", True, exports_of("NVL"))
+    assert outcome.stderr.count("NCCL ignores " + given.replace("=", "='") + "'") == 2
+
+
+@pytest.mark.full
+def test_exports_that_would_use_a_link_that_has_failed_since_get_a_warning(pcie):
+    pcie["env"] |= {"NCCL_P2P_LEVEL": "SYS", "NCCL_SET_BY_TOPOCOMM": "NCCL_P2P_LEVEL=SYS"}
+    outcome = on_ranks(then_the_exports, 0, [], flags=["--fault", "corrupt:0-9", "--fault", "corrupt:9-0"], **pcie)
+    (_, _, explained), exports = outcome[0]
+    assert (explained["nccl"], exports) == (None, exports_of("PXB"))
+    assert "With NCCL_P2P_LEVEL=SYS, NCCL would use a link that has failed" in outcome.stderr
+
+
+def with_a_variable_in_one_rank():
+    if rank():
+        os.environ["NCCL_ALGO"] = "Tree"
+    return summing([16 << 10])
+
+
+def test_times_with_one_ranks_own_variable_do_not_serve_jobs_without_it(empty_cache):
+    on_ranks(with_a_variable_in_one_rank, 2, machine="bridged-pairs", flags=["--timed"], env=UNPROBED)
+    (document,) = (json.loads(each.read_text()) for each in empty_cache.glob("tuning-*"))
+    assert [each.get("NCCL_ALGO") for each in document["key"]["nccl_variables"]] == [None, "Tree"]
 
 
 def test_the_users_own_level_wins_with_a_warning_and_topocomms_calls_stay_right(pcie):
@@ -243,6 +288,22 @@ def test_nothing_is_kept_that_was_timed_while_others_used_the_gpus(empty_cache, 
     outcome = on_ranks(beside_another_job, 0, comes_late, machine="bridged-pairs", flags=["--timed", *SLOW], env=env)
     assert (outcome[0], list(empty_cache.glob("tuning-*"))) == ([int(comes_late), "nccl"], [])
     assert "other processes are using these GPUs" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("samples", "have_worked"),
+    [
+        ([(7, 100), (3, 4)], False),
+        ([(7, 2), (3, 100)], True),
+        # In a container, NVML gives our child another id.
+        ([(5007, 100), (3, 4)], False),
+        ([(5007, 100), (3, 100)], True),
+    ],
+)
+def test_another_process_is_seen_though_our_child_is_nearly_idle(monkeypatch, samples, have_worked):
+    monkeypatch.setattr(nvml, "handles_of", nullcontext)
+    monkeypatch.setattr(nvml, "utilization_by_process", lambda handle, since: samples)
+    assert other_users.have_worked(["a GPU"], 0, {7, 8}, 1) == have_worked
 
 
 def measuring_children():

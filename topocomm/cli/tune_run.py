@@ -120,7 +120,7 @@ def _summary(
         times.append(_times(next(iter(row.own), None) for row in ends))
         name = "nccl" if choice.is_nccl else str(choice)
         lines.append([collective, sizes, name, *times, _gain(run, "nccl" if rivals else "ps")])
-    headings = ["Collective", "Sizes", "Choice", *rivals, "topocomm (us)", "Over nccl" if rivals else "Over ps"]
+    headings = ["Collective", "Sizes", "Choice", *rivals, "topocomm (us)", "Over tuned NCCL" if rivals else "Over ps"]
     yield output.table(headings, lines)
     yield Text()
     yield from (
@@ -180,7 +180,7 @@ def _choices(explanations: Sequence[dict[str, Any]]) -> RenderableType:
         run = list(group)
         sizes = " to ".join(dict.fromkeys(format_size(each["bytes"]) for each in (run[0], run[-1])))
         lines.append([collective, sizes, name, origin or "not timed", _range([g for each in run for g in gain(each)])])
-    return output.table(["Collective", "Sizes", "Choice", "Times are", "Over nccl"], lines)
+    return output.table(["Collective", "Sizes", "Choice", "Times are", "Over tuned NCCL"], lines)
 
 
 def _range(gains: Sequence[float]) -> str:

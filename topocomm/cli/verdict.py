@@ -55,10 +55,10 @@ def headline(expected: Explanation, collective: str = Collective.ALL_REDUCE) -> 
 
 def report(by_size: Sequence[Explanation], no_nccl: str | None) -> Iterator[RenderableType]:
     yield f"NCCL will not be used: {no_nccl}." if no_nccl else conclusion(by_size)
-    yield from _share_of_settings(by_size)
     yield from caveat(by_size)
+    yield from _share_of_settings(by_size)
     yield ""
-    headings = ["Size", "topocomm", "NCCL", "NCCL tuned", "Gain", "Times are", "auto runs"]
+    headings = ["Size", "topocomm", "NCCL", "NCCL tuned", "Gain", "Times are", "Expected choice"]
     yield output.table(headings, map(_row, by_size))
 
 
@@ -76,7 +76,8 @@ def _share_of_settings(by_size: Sequence[Explanation]) -> Iterator[str]:
     times = [(each.nccl, each.tuned) for each in by_size if each.nccl and each.tuned]
     if (gains := [usual.seconds / tuned.seconds for usual, tuned in times]) and max(gains) >= CLEAR_GAIN:
         settings = times[0][1].candidate.variant
-        yield f"It sets {settings}, which alone gives {_range(gains)} times. The table's gains are over NCCL with that."
+        yield f"That is over NCCL's defaults. topocomm sets {settings}, which alone gives {_range(gains)} times."
+        yield "The table's gains are over NCCL with that setting."
 
 
 def caveat(explanations: Sequence[Explanation]) -> Iterator[str]:

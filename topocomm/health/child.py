@@ -73,6 +73,10 @@ class Child:
         threading.Thread(target=self._send, name="topocomm request", daemon=True).start()
         return self
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def __exit__(self, *error: object) -> None:
         self._process.kill()
         with suppress(subprocess.TimeoutExpired):

@@ -1,6 +1,6 @@
 """Finds out whether other processes are using some GPUs, which would spoil any timing."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from topocomm.polling import poll
 from topocomm.topology.readers import nvml
@@ -19,8 +19,12 @@ def are_idle(bus_ids: Sequence[str]) -> bool:
         return poll(lambda: all(nvml.utilization(each) < _BUSY_PERCENT for each in handles), _SETTLING_SECONDS, 0)
 
 
-def have_worked(bus_ids: Sequence[str], since: float, own: int) -> bool:
-    """Whether more than our `own` processes have used a GPU. They are counted, as a container has other ids."""
+def have_worked(bus_ids: Sequence[str], since: float, own_pids: Set[int], own_on_each: int) -> bool:
+    """Whether a process that is not ours has used a GPU. In a container NVML gives other ids, so ours are counted."""
+
+    def has_others(samples: Sequence[tuple[int, int]]) -> bool:
+        busy = {pid for pid, percent in samples if percent >= _BUSY_PERCENT}
+        return len(busy - own_pids) > (0 if any(pid in own_pids for pid, _ in samples) else own_on_each)
+
     with nvml.handles_of(bus_ids) as handles:
-        samples = (nvml.utilization_by_process(each, since) for each in handles)
-        return any(len({pid for pid, percent in each if percent >= _BUSY_PERCENT}) > own for each in samples)
+        return any(has_others(nvml.utilization_by_process(each, since)) for each in handles)

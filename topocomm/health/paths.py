@@ -1,10 +1,10 @@
 """Which paths may run, from the configuration and the machine's health."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from topocomm.config import P2P_LEVELS, Config, Reach, nccl_variables, p2p_level, peer_access_disabled
+from topocomm.config import P2P_LEVELS, Config, Reach, ignored_by_nccl, nccl_variables, p2p_level, peer_access_disabled
 from topocomm.devices import PeerInfo
 from topocomm.errors import ArgumentError
 from topocomm.health.verdicts import OK, Outcome, Verdict
@@ -111,13 +111,14 @@ def allowed_paths(config: Config, machine: Topology, given: Circumstances, healt
     return Paths(engines, no_nccl, tuple(notes), options)
 
 
-def warning_about_nccl(machine: Topology, given: Circumstances, health: MachineHealth) -> str | None:
-    if given.p2p_level and P2P_LEVELS.index(given.p2p_level) > (safe := _safe_level(machine, given, health)):
-        return (
-            f"With {LEVEL}={given.p2p_level}, NCCL would use a link that has failed its test, and could hang or give "
+def warnings_about_nccl(machine: Topology, given: Circumstances, health: MachineHealth) -> Iterator[str]:
+    yield from ignored_by_nccl()
+    level = given.p2p_level or candidates.NCCL._replace(variant=given.in_force or "").variables.get(LEVEL)
+    if level in P2P_LEVELS and P2P_LEVELS.index(level) > (safe := _safe_level(machine, given, health)):
+        yield (
+            f"With {LEVEL}={level}, NCCL would use a link that has failed its test, and could hang or give "
             f"wrong results. Unset the variable, or set it to {P2P_LEVELS[safe]}."
         )
-    return None
 
 
 def _forbids_nccl(config: Config) -> str | None:
@@ -172,5 +173,5 @@ def _risk_to_nccl(machine: Topology, given: Circumstances, health: MachineHealth
         return None
     own = candidates.NCCL._replace(variant=options.safe if options.fixed is None else options.fixed)
     level = given.p2p_level or own.variables.get(LEVEL)
-    is_safe = level is not None and P2P_LEVELS.index(level) <= _safe_level(machine, given, health)
+    is_safe = level in P2P_LEVELS and P2P_LEVELS.index(level) <= _safe_level(machine, given, health)
     return None if is_safe else "it could use a link that has failed its test"

@@ -67,7 +67,7 @@ class Measuring:
         self._deadline, self._start_seconds = time.monotonic() + seconds, _LEAST_START_SECONDS
         self._bus_ids = Counter(each.bus_id for each in found.peers)
         self._display = Display(found, seconds, wanted.is_thorough)
-        self._has_begun = False
+        self._has_begun, self._pids = False, set[int]()
 
     def run(self) -> Results:
         """Gives all the ranks what is stored afterwards."""
@@ -155,7 +155,8 @@ class Measuring:
                 problem = error
             self._start_seconds, since = max(_LEAST_START_SECONDS, time.monotonic() - started), time.time()
             try:
-                is_running = not any(bootstrap.all_gather(problem is not None))
+                self._pids = set(bootstrap.all_gather(0 if problem else child.pid))
+                is_running = 0 not in self._pids
                 while is_running and not (message := next_message()).get("done"):
                     pending += [(time.monotonic(), row) for row in Results.from_dict(message["rows"]).rows.values()]
                     self._display.show_row(pending[-1][1])
@@ -176,7 +177,7 @@ class Measuring:
         if (
             pending
             and self._bus_ids
-            and other_users.have_worked(list(self._bus_ids), since, max(self._bus_ids.values()))
+            and other_users.have_worked(list(self._bus_ids), since, self._pids, max(self._bus_ids.values()))
         ):
             pending.clear()
             self.problems.append(_BUSY)

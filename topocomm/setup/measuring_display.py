@@ -20,6 +20,7 @@ class Display:
         self._found, self._seconds, self._is_for_tune, self._started = found, seconds, is_for_tune, time.monotonic()
         self._is_quiet = not is_for_tune and (config.variable("TOPOCOMM_LOG") or "").lower() == "warning"
         self._bar: Any = None
+        self._has_rows = False
 
     def __enter__(self) -> None:
         pass
@@ -38,6 +39,7 @@ class Display:
         self._bar.update(self._bar.task_ids[0], description=activity, completed=elapsed, refresh=True)
 
     def show_row(self, row: Row) -> None:
+        self._has_rows = True
         self.show(f"{row.collective} of {format_size(row.nbytes)}")
         times = "; ".join(f"{each.candidate} {each.seconds * 1e6:.1f} us" for each in row.timings)
         config.logger().info("Measured %s of %s: %s", row.collective, format_size(row.nbytes), times)
@@ -54,12 +56,12 @@ class Display:
             nccl, seconds = options.winner(results), time.monotonic() - self._started
             rows = [row for row in results.rows.values() if choices.compares(row, nccl)]
             won = sum(choices.faster_than(nccl, [row]) is not None for row in rows)
-            outcome = (
-                f"After {seconds:.1f} s, it is faster than NCCL at {won} of {counted(len(rows), 'measured size')}."
-            )
-            print(
-                "topocomm:", outcome, *filter(None, [gain_of_settings(results, nccl, options.untuned)]), file=sys.stderr
-            )
+            outcome = f"topocomm's own paths beat NCCL at {won} of {counted(len(rows), 'measured size')}."
+            notes = [f"After {seconds:.1f} s, {outcome}" if rows else None]
+            if not self._has_rows and not problems:
+                notes.append("Nothing new has fitted in the time. `topocomm tune` can take longer.")
+            notes.append(gain_of_settings(results, nccl, options.untuned))
+            print("topocomm:", *filter(None, notes), file=sys.stderr)
 
     def _begin(self) -> None:
         from rich.console import Console
@@ -67,7 +69,8 @@ class Display:
 
         console = Console(file=sys.stderr)
         if not self._is_for_tune:
-            what = f"Measuring {counted(len(self._found.peers), 'GPU')} against NCCL, for up to {self._seconds:.0f} s."
+            gpus, seconds = counted(len(self._found.peers), "GPU"), round(self._seconds, 1)
+            what = f"Measuring {gpus} against NCCL, for up to {seconds:g} s."
             print(f"topocomm: {what} Later jobs use the result.", file=sys.stderr, flush=True)
         # It redraws only when told to, as a thread of its own would disturb the timing.
         self._bar = Progress(

@@ -14,7 +14,7 @@ from topocomm.config import Agreement, Config, Reach, TreeSearch, has_one_work_q
 from topocomm.devices import PeerInfo
 from topocomm.errors import ArgumentError, DeviceError, MismatchError
 from topocomm.health import check, known_links
-from topocomm.health.paths import Circumstances, MachineHealth, allowed_paths, obstacle_to_nccl, warning_about_nccl
+from topocomm.health.paths import Circumstances, MachineHealth, allowed_paths, obstacle_to_nccl, warnings_about_nccl
 from topocomm.runtime.cuda import api
 from topocomm.runtime.cuda.gpus import most_channels
 from topocomm.runtime.executor import COPY, FUSED, HOST
@@ -109,6 +109,9 @@ def survey(
                 f"max_blocks is {config.max_blocks}, but {sharing} ranks share a GPU and need a block each."
             )
         software = check.software() if bootstrap.rank == 0 else {}
+        if any(each["nccl"][1] != heard[0]["nccl"][1] for each in heard):
+            # What is found with these must not serve a job whose ranks all have rank 0's.
+            software["nccl_variables"] = [each["nccl"][1] for each in heard]
         given = _circumstances(heard, on_gpus, peers, placement.topology)
         placement, paths = _test(bootstrap, config, placement, peers, software, given)
         if (name := placement.topology.name) != "this machine":
@@ -152,7 +155,7 @@ def _test(
     allowed = partial(allowed_paths, config, machine, given)
     if config.probes and len(peers) > 1:
         health = check.HealthCheck(bootstrap, placement, peers, software, config.inherits_verdicts).run(allowed)
-    warnings, paths = [*health.warnings(), *filter(None, [warning_about_nccl(machine, given, health)])], allowed(health)
+    warnings, paths = [*health.warnings(), *warnings_about_nccl(machine, given, health)], allowed(health)
     for text in (each for each in warnings if bootstrap.rank == 0 and each not in _warned):
         _warned.add(text)
         logger().warning("%s", text)

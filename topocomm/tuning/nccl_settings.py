@@ -84,12 +84,15 @@ _in_force: str | None = None
 
 
 def in_force() -> str | None:
-    """NCCL reads its variables once in a process. These are the settings that topocomm has fixed for it, if any."""
-    return _in_force
+    """NCCL reads its variables once in a process. These are the settings that topocomm has fixed for it, if any.
+
+    So are those that the process has inherited, from `topocomm env` or a job, as NCCL may have read them already.
+    """
+    return config.marked_as_own(config.own_nccl_variables()).get(config.OWN_NCCL_SETTINGS, _in_force)
 
 
 def apply(candidate: Candidate) -> None:
     global _in_force
-    if _in_force is None:
+    if in_force() is None:
         _in_force = candidate.variant
         config.set_nccl_variables(candidate.variables)

@@ -111,7 +111,9 @@ class Selector:
                 return Choice(own, f"it was measured at {gain:.2f} times NCCL's speed at {where}", rows)
             return Choice(self.nccl, f"nothing was measured to be faster at {where}", rows)
         if not self._trusts_model:
-            return Choice(self.nccl, "nothing has been measured at this size, or on both sides of it")
+            return Choice(
+                self.nccl, "`topocomm tune` or a job has yet to measure this size, or a smaller and a larger one"
+            )
         best, seconds = self.programs.best("auto", subject, self.paths.engines, wire)
         if (gain := (self.programs.modelled(self.nccl, subject).seconds or 0) / (seconds or 1)) >= CLEAR_GAIN:
             return Choice(best, f"the model finds it {gain:.2f} times as fast as NCCL")
