@@ -174,6 +174,6 @@ def losing_a_rank():
 
 
 def test_a_dead_rank_is_named():
-    error, is_spoiled = job(losing_a_rank, 2, machine="dgx1-v100")[0]
+    error, is_spoiled = job(losing_a_rank, 2, machine="dgx1-v100", env={"TOPOCOMM_ALGORITHM": "direct"})[0]
     assert "rank 1 ended" in error
     assert is_spoiled

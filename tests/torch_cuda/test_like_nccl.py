@@ -119,7 +119,7 @@ def disagreeing(how):
 
 
 @pytest.mark.parametrize("how", ["size", "op"])
-@pytest.mark.parametrize("algorithm", ["auto", "nccl"])
+@pytest.mark.parametrize("algorithm", ["direct", "nccl"])
 def test_ranks_that_disagree_get_no_value_and_are_named_by_the_next_call(how, algorithm):
     outcome = job(disagreeing, 2, how, machine="dgx1-v100", env={"TOPOCOMM_ALGORITHM": algorithm})
     for error, is_spoiled in outcome:
