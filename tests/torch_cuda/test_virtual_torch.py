@@ -213,6 +213,15 @@ def send_and_receive(rank):
     assert tensor.tolist() == [5] * 4
 
 
+@scenario
+def new_group(rank):
+    group = dist.new_group([0, 2])
+    if rank != 1:
+        dist.all_reduce(tensor := filled(rank + 1), group=group)
+        assert tensor.tolist() == [4] * 4
+    assert vgpu.calls()["ncclCommSplit"] == (sys.argv[2] == "bound")
+
+
 class OneParameter(torch.nn.Module):
     def __init__(self):
         super().__init__()

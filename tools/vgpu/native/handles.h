@@ -10,7 +10,7 @@
 
 namespace vgpu {
 
-inline uintptr_t last_handle = 0x1000;  // Above the values that name default streams.
+extern uintptr_t last_handle;
 
 enum class Reuse { kNever, kAtOnce };
 

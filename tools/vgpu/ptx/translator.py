@@ -161,7 +161,10 @@ def _call(instruction: Instruction, scope: Scope) -> str:
     callee, *others = (operand for operand in instruction.operands if not operand.startswith("("))
     if callee == "__assertfail":
         return 'thread.trap("a failed assertion");'
-    if others or callee in ("vprintf", "malloc", "free"):
+    if callee in ("vprintf", "malloc", "free"):
+        # Programs keep these on paths that seldom run, so the module is not refused.
+        return f'thread.trap("a call of {callee}, which is not modelled");'
+    if others:
         raise VgpuError(f"the PTX instruction `{instruction.text}` is not modelled")
     passed = [name for operand in instruction.operands if operand != callee for name in split_list(operand)]
     return f"f_{callee}({', '.join(['thread', *map(scope.name, passed)])});"

@@ -50,10 +50,13 @@ const char *name_in(std::span<const ErrorName> table, int code) {
 
 }  // namespace
 
-cudaError_t runtime_call(const char *name, const std::function<void()> &body) {
-  cudaError_t code = guarded_call(name, body);
+cudaError_t remember_error(cudaError_t code) {
   if (code != cudaSuccess && code != cudaErrorNotReady) last_error = code;
   return code;
+}
+
+cudaError_t runtime_call(const char *name, const std::function<void()> &body) {
+  return remember_error(guarded_call(name, body));
 }
 
 CUresult driver_call(const char *name, const std::function<void()> &body) { return CUresult(guarded_call(name, body)); }

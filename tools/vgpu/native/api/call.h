@@ -12,6 +12,7 @@ namespace vgpu {
 
 cudaError_t runtime_call(const char *name, const std::function<void()> &body);
 CUresult driver_call(const char *name, const std::function<void()> &body);
+cudaError_t remember_error(cudaError_t code);  // For cudaGetLastError.
 
 template <class T>
 T &output(T *pointer) {

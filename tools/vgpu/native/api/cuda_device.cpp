@@ -149,6 +149,11 @@ cudaError_t cudaDeviceSynchronize() {
   });
 }
 
+// Programs call this as they end. The real one also frees all that the device holds.
+cudaError_t cudaDeviceReset() {
+  return runtime_call(__func__, [&] { scheduler::wait_unless_stalled(streams::end_of_device(devices::current())); });
+}
+
 cudaError_t cudaDeviceCanAccessPeer(int *can, int ordinal, int peer) {
   return runtime_call(__func__, [&] {
     output(can) = devices::can_access_peer(devices::gpu_of(ordinal), devices::gpu_of(peer));

@@ -1,12 +1,14 @@
-// Entry points for the kernels that nvcc compiles into a library, as declared in crt/host_runtime.h and
-// crt/device_functions.h. Such a library can be loaded, but its machine code cannot run, so a launch is reported.
+// Entry points for the kernels that nvcc compiles into a program, as declared in crt/host_runtime.h and
+// crt/device_functions.h. As in the real runtime, the driver loads and launches them. Machine code cannot run.
 #include <cxxabi.h>
 
 #include <mutex>
 #include <unordered_map>
 
 #include "api/call.h"
+#include "devices.h"
 #include "facts.h"
+#include "kernel/fat_binary.h"
 
 using namespace vgpu;
 
@@ -14,10 +16,22 @@ namespace {
 
 constexpr size_t kLongestKernelName = 300;  // Templates make names of several pages.
 
+struct Registered {
+  const void *binary;
+  const char *name;
+};
+
+// A fat binary on one GPU. Loading waits for that GPU, so each has its own lock.
+struct Loaded {
+  std::mutex lock;
+  CUmodule module = nullptr;
+};
+
 // Libraries register as they are loaded, when there may be no session yet, so this has a lock of its own.
 struct Registry {
   std::mutex lock;
-  std::unordered_map<const void *, const char *> names;
+  std::unordered_map<const void *, Registered> kernels;
+  std::map<std::pair<const void *, int>, Loaded> modules;
 };
 
 Registry &registry() {
@@ -25,18 +39,45 @@ Registry &registry() {
   return kernels;
 }
 
-std::string precompiled_name(const void *kernel) {
-  std::lock_guard locked(registry().lock);
-  auto found = registry().names.find(kernel);
-  if (found == registry().names.end()) misuse(cudaErrorInvalidDeviceFunction, concat(kernel, " is not a kernel"));
-  std::unique_ptr<char, void (*)(void *)> readable(abi::__cxa_demangle(found->second, nullptr, nullptr, nullptr), std::free);
-  return std::string(readable ? readable.get() : found->second).substr(0, kLongestKernelName);
+// A launch's arguments may launch other kernels, hence a stack.
+std::vector<cudaLaunchConfig_t> &pushed_configurations() {
+  thread_local auto &stack = *new std::vector<cudaLaunchConfig_t>;
+  return stack;
 }
 
-cudaError_t refuse_launch(const char *call, const void *kernel) {
-  return runtime_call(call, [&] {
-    misuse(cudaErrorNoKernelImageForDevice, "a precompiled kernel cannot run on virtual GPUs: " + precompiled_name(kernel));
+std::string readable(const char *name) {
+  std::unique_ptr<char, void (*)(void *)> demangled(abi::__cxa_demangle(name, nullptr, nullptr, nullptr), std::free);
+  return std::string(demangled ? demangled.get() : name).substr(0, kLongestKernelName);
+}
+
+cudaError_t launch_registered(const char *call, const void *kernel, const cudaLaunchConfig_t &config, void **arguments) {
+  const char *ptx = nullptr, *name = nullptr;
+  Loaded *loaded = nullptr;
+  cudaError_t found = runtime_call(call, [&] {
+    std::lock_guard locked(registry().lock);
+    auto entry = registry().kernels.find(kernel);
+    if (entry == registry().kernels.end()) misuse(cudaErrorInvalidDeviceFunction, concat(kernel, " is not a kernel"));
+    int gpu = devices::current();
+    name = entry->second.name;
+    ptx = ptx_in_fat_binary(entry->second.binary, facts::number(facts::key(gpu, "cuda_capability")));
+    if (!ptx) {
+      misuse(cudaErrorNoKernelImageForDevice,
+             "a precompiled kernel cannot run on virtual GPUs without uncompressed PTX for them: " + readable(name));
+    }
+    loaded = &registry().modules[{entry->second.binary, gpu}];
   });
+  if (found != cudaSuccess) return found;
+
+  CUresult code = CUDA_SUCCESS;
+  if (std::lock_guard locked(loaded->lock); !loaded->module) code = cuModuleLoadData(&loaded->module, ptx);
+  CUfunction function = nullptr;
+  if (code == CUDA_SUCCESS) code = cuModuleGetFunction(&function, loaded->module, name);
+  static_assert(sizeof(cudaLaunchAttribute) == sizeof(CUlaunchAttribute));
+  auto [grid, block, shared_bytes, stream, attributes, count] = config;
+  CUlaunchConfig same{grid.x, grid.y, grid.z, block.x, block.y, block.z, unsigned(shared_bytes),
+                      stream, reinterpret_cast<CUlaunchAttribute *>(attributes), count};
+  if (code == CUDA_SUCCESS) code = cuLaunchKernelEx(&same, function, arguments, nullptr);
+  return remember_error(cudaError_t(code));
 }
 
 }  // namespace
@@ -48,34 +89,43 @@ void __cudaRegisterFatBinaryEnd(void **) {}
 void __cudaUnregisterFatBinary(void **) {}
 void __cudaRegisterVar(void **, char *, char *, const char *, int, size_t, int, int) {}
 
-void __cudaRegisterFunction(void **, const char *kernel, char *, const char *name, int, uint3 *, uint3 *, dim3 *, dim3 *, int *) {
+void __cudaRegisterFunction(void **binary, const char *kernel, char *, const char *name, int, uint3 *, uint3 *, dim3 *, dim3 *, int *) {
   std::lock_guard locked(registry().lock);
-  registry().names[kernel] = name;
+  registry().kernels[kernel] = {binary, name};
 }
 
-// Both succeed, or nvcc's code would skip the launch in silence.
-unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t) { return 0; }
-cudaError_t __cudaPopCallConfiguration(dim3 *, dim3 *, size_t *, void *) { return cudaSuccess; }
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream) {
+  pushed_configurations().push_back({grid, block, shared_bytes, stream, nullptr, 0});
+  return 0;
+}
+
+cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared_bytes, void *stream) {
+  if (pushed_configurations().empty()) return remember_error(cudaErrorMissingConfiguration);
+  const cudaLaunchConfig_t &config = pushed_configurations().back();
+  *grid = config.gridDim, *block = config.blockDim, *shared_bytes = config.dynamicSmemBytes;
+  *static_cast<cudaStream_t *>(stream) = config.stream;
+  pushed_configurations().pop_back();
+  return cudaSuccess;
+}
 
 cudaError_t __cudaGetKernel(cudaKernel_t *handle, const void *kernel) {
   *handle = static_cast<cudaKernel_t>(const_cast<void *>(kernel));
   return cudaSuccess;
 }
 
-cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3, dim3, void **, size_t, cudaStream_t) {
-  return refuse_launch("cudaLaunchKernel", kernel);
+cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void **arguments, size_t shared_bytes,
+                               cudaStream_t stream) {
+  return cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream);
 }
 
 }  // extern "C"
 
-cudaError_t cudaLaunchKernel(const void *kernel, dim3, dim3, void **, size_t, cudaStream_t) {
-  return refuse_launch(__func__, kernel);
+cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared_bytes,
+                             cudaStream_t stream) {
+  return launch_registered(__func__, kernel, {grid, block, shared_bytes, stream, nullptr, 0}, arguments);
 }
 
-cudaError_t cudaLaunchCooperativeKernel(const void *kernel, dim3, dim3, void **, size_t, cudaStream_t) {
-  return refuse_launch(__func__, kernel);
-}
-
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *, const void *kernel, void **) {
-  return refuse_launch(__func__, kernel);
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel, void **arguments) {
+  if (!config) return runtime_call(__func__, [] { misuse(cudaErrorInvalidValue, "a null pointer for the configuration"); });
+  return launch_registered(__func__, kernel, *config, arguments);
 }

@@ -5,6 +5,7 @@
 #include <nccl.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 namespace vgpu::nccl {
@@ -29,8 +30,15 @@ struct Signature {
   bool operator==(const Signature &) const = default;
 };
 
+// What a rank multiplies its input by, in a premultiplied sum.
+struct Scalar {
+  ncclDataType_t type;
+  uint64_t bits, address;  // With an address, it is read when the call runs.
+};
+
 struct Call : Signature {
   uint64_t input, output;
+  std::optional<Scalar> scalar = {};
 };
 
 inline const char *name_of(Kind kind) {

@@ -30,6 +30,12 @@ struct alignas(64) Communicator::Shared {
     int p2p_level;
     Interface interface;
     Ledger collectives;
+    // A rank is at most one split ahead of another.
+    struct Split {
+      std::atomic<uint64_t> number;  // Set last.
+      int color, key;
+      ncclUniqueId id;
+    } splits[2];
   } members[kMaxRanks];
 };
 
@@ -51,15 +57,15 @@ enum Level { kUnset = -1, kLoc, kNvl, kPix, kPxb, kPhb, kSys };
 
 Level read_level() {
   const char *disabled = std::getenv("NCCL_P2P_DISABLE"), *text = std::getenv("NCCL_P2P_LEVEL");
-  if (disabled && std::atoi(disabled) == 1) return kLoc;
+  if (disabled && std::strtol(disabled, nullptr, 0) == 1) return kLoc;
   if (!text) return kUnset;
   constexpr std::pair<const char *, Level> kNames[] = {{"LOC", kLoc}, {"NVL", kNvl}, {"NVB", kNvl}, {"PIX", kPix},
                                                        {"PXB", kPxb}, {"PHB", kPhb}, {"SYS", kSys}};
   for (auto [name, level] : kNames) {
-    if (!strcasecmp(text, name)) return level;
+    if (!std::strcmp(text, name)) return level;
   }
   constexpr Level kOldNumbers[] = {kLoc, kPix, kPxb, kPhb, kSys};
-  return std::isdigit(*text) ? kOldNumbers[std::min(std::atoi(text), 4)] : kUnset;
+  return std::isdigit(*text) ? kOldNumbers[std::min(std::strtol(text, nullptr, 0), 4l)] : kUnset;
 }
 
 // NCCL reads its variables once in a process. By default it keeps off a CPU, unless that is an AMD with two GPUs.
@@ -105,8 +111,8 @@ ncclUniqueId Communicator::new_id() {
 
 size_t Communicator::file_bytes() const { return sizeof(Shared) + size * size * sizeof(Pair); }
 
-Communicator::Communicator(const ncclUniqueId &id, int size, int rank, int gpu)
-    : size(size), rank(rank), gpu(gpu), file_(file_named_by(id)) {
+Communicator::Communicator(const ncclUniqueId &id, int size, int rank, int gpu, bool blocks)
+    : size(size), rank(rank), gpu(gpu), blocks(blocks), file_(file_named_by(id)) {
   if (size > kMaxRanks || rank < 0 || rank >= size) throw Error{ncclInvalidArgument, concat("rank ", rank, " of ", size)};
   Interface own_interface = interface();
   int file = open(file_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
@@ -127,24 +133,43 @@ Communicator::Communicator(const ncclUniqueId &id, int size, int rank, int gpu)
 
 Communicator::~Communicator() { munmap(shared_, file_bytes()); }
 
-void Communicator::wait_for_ranks() const {
+void Communicator::wait_for(int other, const char *to_do, const std::function<bool()> &is_done) const {
   auto deadline = std::chrono::steady_clock::now() + kPatiencesForRanks * deadlock::patience();
-  for (int other = 0; other < size; ++other) {
-    while (!shared_->members[other].size) {
-      if (std::chrono::steady_clock::now() > deadline) {
-        throw Error{ncclSystemError, concat("deadlock: rank ", other, " of ", size, " never joins the communicator")};
-      }
-      scheduler::sleep_unlocked(std::chrono::milliseconds(2));
+  while (!is_done()) {
+    if (is_aborted) throw Error{ncclInternalError, ""};
+    if (std::chrono::steady_clock::now() > deadline) {
+      throw Error{ncclSystemError, concat("deadlock: rank ", other, " never ", to_do, " the communicator")};
     }
+    scheduler::sleep_unlocked(std::chrono::milliseconds(2));
+  }
+}
+
+std::shared_ptr<Communicator> Communicator::split(int color, int key, bool child_blocks) {
+  uint64_t number = ++splits_;
+  auto split_of = [&](int member) -> auto & { return shared_->members[member].splits[number % 2]; };
+  split_of(rank).color = color, split_of(rank).key = key, split_of(rank).id = new_id();
+  split_of(rank).number = number;
+  std::vector<int> members;
+  for (int other = 0; other < size; ++other) {
+    wait_for(other, "splits", [&] { return split_of(other).number == number; });
+    if (split_of(other).color == color) members.push_back(other);
+  }
+  if (color == NCCL_SPLIT_NOCOLOR) return nullptr;
+  std::ranges::stable_sort(members, {}, [&](int member) { return split_of(member).key; });
+  int child_rank = std::ranges::find(members, rank) - members.begin();
+  auto child = std::make_shared<Communicator>(split_of(members[0]).id, members.size(), child_rank, gpu, child_blocks);
+  child->connect(*this);
+  return child;
+}
+
+void Communicator::connect(const Communicator &owner) {
+  for (int other = 0; other < size; ++other) {
+    owner.wait_for(other, "joins", [&] { return shared_->members[other].size != 0; });
     if (shared_->members[other].size != size) throw Error{ncclInvalidUsage, "the ranks disagree about their number"};
     if (!interface().reaches(shared_->members[other].interface)) {
       throw Error{ncclSystemError, concat("rank ", other, " is in another network, and one of the two listens on loopback")};
     }
   }
-}
-
-void Communicator::connect() {
-  wait_for_ranks();
   Speeds speeds(size, std::vector<int64_t>(size));
   for (int from = 0; from < size; ++from) {
     for (int to = 0; to < size; ++to) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <optional>
 
 #include "nccl/call.h"
@@ -51,13 +52,16 @@ struct Channel {
 
 class Communicator {
  public:
-  Communicator(const ncclUniqueId &id, int size, int rank, int gpu);
+  Communicator(const ncclUniqueId &id, int size, int rank, int gpu, bool blocks = true);
   ~Communicator();
 
   static ncclUniqueId new_id();
 
-  // Wait until every rank has been constructed, and choose the ring.
-  void connect();
+  // Wait until every rank has been constructed, and choose the ring. Aborting `owner` ends the wait.
+  void connect(const Communicator &owner);
+
+  // Wait for every rank's color and key. Gives the connected child, or none for NCCL_SPLIT_NOCOLOR.
+  std::shared_ptr<Communicator> split(int color, int key, bool child_blocks);
 
   // Enter a call in the ledger, and report any rank's matching call that it does not fit.
   void declare(const Signature &signature, uint64_t group);
@@ -67,8 +71,12 @@ class Communicator {
   traffic::Path path(int from, int to) const;
 
   const int size, rank, gpu;
+  const bool blocks;
   std::vector<int> ring;  // Of ranks.
-  bool is_aborted = false;
+  bool is_aborted = false, is_finalized = false;
+  bool is_busy = false;              // A thread is carrying out a group of calls that did not block.
+  ncclResult_t state = ncclSuccess;  // How that went.
+  std::map<ncclRedOp_t, Scalar> scalars;
   OperationPtr last_operation;
 
  private:
@@ -77,11 +85,12 @@ class Communicator {
 
   size_t file_bytes() const;
   Pair &pair(int from, int to) const;
-  void wait_for_ranks() const;
+  void wait_for(int other, const char *to_do, const std::function<bool()> &is_done) const;
   void compare(const Ledger::Entry &own, const Ledger &ledger, uint64_t number, int other_rank);
 
   const std::string file_;
   Shared *shared_;
+  uint64_t splits_ = 0;
 };
 
 using CommunicatorPtr = std::shared_ptr<Communicator>;

@@ -50,7 +50,7 @@ u64 combine(ncclRedOp_t op, u64 a, u64 b) {
 
 template <class T, class Bits>
 void reduce_as(const Reduction &reduction, char *result, const char *input, const char *received, u64 count) {
-  auto [type, op, ranks, is_last] = reduction;
+  auto [type, op, ranks, is_last, factor] = reduction;
   auto element = [](const char *bytes, u64 index) {
     Bits bits;
     std::memcpy(&bits, bytes + index * sizeof bits, sizeof bits);
@@ -62,6 +62,7 @@ void reduce_as(const Reduction &reduction, char *result, const char *input, cons
   for (u64 index = 0; index < count; ++index) {
     Bits value = element(input, index);
     if (op == ncclAvg && scale) value = combine<T>(ncclProd, value, scale);
+    if (factor) value = combine<T>(ncclProd, value, *factor);
     if (received) value = combine<T>(op, element(received, index), value);
     if constexpr (std::is_integral_v<T>) value = op == ncclAvg && is_last ? op_div<T, kNone>(value, ranks) : value;
     std::memcpy(result + index * sizeof value, &value, sizeof value);
@@ -75,7 +76,7 @@ void Reduction::apply(char *result, const char *input, const char *received, uin
       reduce_as<s8, u8>,   reduce_as<u8, u8>,    reduce_as<s32, u32>,             reduce_as<u32, u32>,
       reduce_as<s64, u64>, reduce_as<u64, u64>,  reduce_as<f16, u16>,             reduce_as<f32, u32>,
       reduce_as<f64, u64>, reduce_as<bf16, u16>, reduce_as<Float8<3, 0x7e>, u8>, reduce_as<Float8<2, 0x7b>, u8>};
-  if (!received && op != ncclAvg) std::memcpy(result, input, count * size_of(type));
+  if (!received && op != ncclAvg && !factor) std::memcpy(result, input, count * size_of(type));
   else kByType[type](*this, result, input, received, count);
 }
 

@@ -9,7 +9,8 @@ struct Reduction {
   ncclDataType_t type;
   ncclRedOp_t op;
   int ranks;
-  bool is_last;  // No other rank adds to this result.
+  bool is_last;                    // No other rank adds to this result.
+  std::optional<uint64_t> factor;  // Of a premultiplied sum.
 
   // Combine a rank's input with what it has received, which is null for the first rank.
   void apply(char *result, const char *input, const char *received, uint64_t count) const;

@@ -15,7 +15,7 @@ struct FreedBuffer {};
 
 // Moves that happen in order: those of the collectives, the sends to one rank, or the receives from one.
 struct Strand {
-  std::vector<std::pair<Signature, Move>> moves;
+  std::vector<std::pair<Call, Move>> moves;
   size_t next = 0;
   Picoseconds time = 0;
 };
@@ -81,18 +81,23 @@ class Transfer {
     return true;
   }
 
-  void compute(const Signature &call, const Move &move, const char *received, char *piece, Operation &operation) const {
+  void compute(const Call &call, const Move &move, const char *received, char *piece, Operation &operation) const {
     uint64_t bytes = move.count * size_of(call.type);
-    auto buffer = [&](uint64_t address, AccessKind kind) {
+    auto buffer = [&](uint64_t address, uint64_t length, AccessKind kind) {
       AllocationPtr allocation = allocations::find(address);
-      if (!allocation || !allocation->holds(address, bytes)) throw FreedBuffer{};
-      allocation->check(address, bytes, kind, operation);
-      return allocation->bytes(address, bytes);
+      if (!allocation || !allocation->holds(address, length)) throw FreedBuffer{};
+      allocation->check(address, length, kind, operation);
+      return allocation->bytes(address, length);
     };
-    Reduction reduction{call.type, call.op, communicator_->size, move.output != 0};
-    if (move.input) reduction.apply(piece, buffer(move.input, kPlainRead), received, move.count);
+    Reduction reduction{call.type, call.op, communicator_->size, move.output != 0, {}};
+    if (call.scalar) {
+      auto [type, bits, address] = *call.scalar;
+      if (address) std::memcpy(&bits, buffer(address, size_of(type), kPlainRead), size_of(type));
+      reduction.factor = bits;
+    }
+    if (move.input) reduction.apply(piece, buffer(move.input, bytes, kPlainRead), received, move.count);
     else std::memcpy(piece, received, bytes);
-    if (move.output) std::memcpy(buffer(move.output, kPlainWrite), piece, bytes);
+    if (move.output) std::memcpy(buffer(move.output, bytes, kPlainWrite), piece, bytes);
   }
 
   void send(Channel &outbox, traffic::Path path, uint64_t bytes, Picoseconds start, Operation &operation) {

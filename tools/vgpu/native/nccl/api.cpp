@@ -1,4 +1,6 @@
 // NCCL's entry points.
+#include <cstring>
+
 #include "allocations.h"
 #include "api/call.h"
 #include "devices.h"
@@ -14,6 +16,7 @@ using nccl::Kind;
 constexpr int kFirstCapabilityWithFloat8 = 90;
 
 auto &communicator_handles = *new Handles<ncclComm_t, nccl::Communicator>("communicator");
+auto &registrations = *new Handles<void *, ncclComm_t>("registration");
 auto &last_nccl_problem = *new std::string;
 
 ncclResult_t nccl_call(const char *name, const std::function<void()> &body) {
@@ -24,7 +27,7 @@ ncclResult_t nccl_call(const char *name, const std::function<void()> &body) {
       body();
     } catch (const nccl::Error &error) {
       code = error.code;
-      last_nccl_problem = error.problem;
+      if (code != ncclInProgress) last_nccl_problem = error.problem;
       misuse(cudaErrorUnknown, error.problem);
     }
   });
@@ -39,10 +42,30 @@ void expect(bool condition, const char *problem) {
   if (!condition) throw nccl::Error{ncclInvalidArgument, problem};
 }
 
-ncclComm_t create_communicator(const ncclUniqueId &id, int size, int rank, int gpu) {
-  auto communicator = std::make_shared<nccl::Communicator>(id, size, rank, gpu);
-  nccl::group::connect(communicator);
-  return communicator_handles.add(communicator);
+bool blocks_with(const ncclConfig_t *config, bool otherwise) {
+  if (!config) return otherwise;
+  expect(config->magic == 0xcafebeef, "the configuration is not from NCCL_CONFIG_INITIALIZER");
+  return config->blocking;
+}
+
+void create_communicator(ncclComm_t *handle, const ncclUniqueId &id, int size, int rank, bool blocks) {
+  ncclComm_t &result = output(handle);
+  auto communicator = std::make_shared<nccl::Communicator>(id, size, rank, devices::current(), blocks);
+  result = communicator_handles.add(communicator);
+  nccl::group::add_job(communicator, [communicator] { communicator->connect(*communicator); });
+}
+
+ncclResult_t state_of(const nccl::Communicator &communicator) {
+  if (communicator.state != ncclSuccess) return communicator.state;
+  if (communicator.is_busy || communicator.ring.empty()) return ncclInProgress;
+  return communicator.has_mismatch() ? ncclInvalidUsage : ncclSuccess;
+}
+
+nccl::CommunicatorPtr ready(ncclComm_t handle) {
+  nccl::CommunicatorPtr communicator = communicator_handles.at(handle);
+  expect(state_of(*communicator) != ncclInProgress, "the communicator is not ready");
+  if (communicator->state != ncclSuccess) throw nccl::Error{communicator->state, ""};
+  return communicator;
 }
 
 void check_buffer(uint64_t address, uint64_t bytes, int gpu) {
@@ -65,9 +88,12 @@ void check_buffers(const nccl::Call &call, const nccl::Communicator &communicato
 
 ncclResult_t issue_call(nccl::Signature signature, const void *input, void *output, ncclComm_t handle, cudaStream_t stream) {
   return nccl_call(nccl::name_of(signature.kind), [&] {
-    nccl::CommunicatorPtr communicator = communicator_handles.at(handle);
+    nccl::CommunicatorPtr communicator = ready(handle);
     nccl::Call call{signature, uint64_t(input), uint64_t(output)};
-    expect(!communicator->ring.empty(), "the communicator is not ready");
+    if (auto found = communicator->scalars.find(call.op); found != communicator->scalars.end()) {
+      expect(found->second.type == call.type, "the operation was made for another type");
+      call.op = ncclSum, call.scalar = found->second;
+    }
     expect(unsigned(call.type) < ncclNumTypes && unsigned(call.op) < ncclNumOps, "an unknown type or operation");
     expect(call.peer >= 0 && call.peer < communicator->size, "the root or the peer is not a rank");
     expect(call.count < 1ul << 48, "the count is absurd");
@@ -83,8 +109,8 @@ ncclResult_t issue_call(nccl::Signature signature, const void *input, void *outp
   });
 }
 
-void wait_for_calls(ncclComm_t handle) {
-  if (OperationPtr last = communicator_handles.at(handle)->last_operation) scheduler::wait_unless_stalled(last);
+void wait_for_calls(const nccl::Communicator &communicator) {
+  if (OperationPtr last = communicator.last_operation) scheduler::wait_unless_stalled(last);
 }
 
 }  // namespace
@@ -110,14 +136,23 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t *handle, int size, ncclUniqueId id, int rank) {
-  return nccl_call(__func__, [&] { output(handle) = create_communicator(id, size, rank, devices::current()); });
+  return nccl_call(__func__, [&] { create_communicator(handle, id, size, rank, true); });
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *handle, int size, ncclUniqueId id, int rank, ncclConfig_t *config) {
-  return nccl_call(__func__, [&] {
-    expect(!config || config->blocking, "non-blocking communicators are not modelled");
-    output(handle) = create_communicator(id, size, rank, devices::current());
+  return nccl_call(__func__, [&] { create_communicator(handle, id, size, rank, blocks_with(config, true)); });
+}
+
+// As in NCCL, it succeeds at once if the parent does not block. The child is null until the parent is ready again.
+ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t *child, ncclConfig_t *config) {
+  ncclResult_t code = nccl_call(__func__, [&] {
+    nccl::CommunicatorPtr parent = ready(handle);
+    output(child) = nullptr;
+    nccl::group::add_job(parent, [=, blocks = blocks_with(config, parent->blocks)] {
+      if (nccl::CommunicatorPtr made = parent->split(color, key, blocks)) *child = communicator_handles.add(made);
+    });
   });
+  return code == ncclInProgress ? ncclSuccess : code;
 }
 
 ncclResult_t ncclCommInitAll(ncclComm_t *handles, int size, const int *ordinals) {
@@ -128,19 +163,24 @@ ncclResult_t ncclCommInitAll(ncclComm_t *handles, int size, const int *ordinals)
     for (int rank = 0; rank < size; ++rank) {
       ranks.push_back(std::make_shared<nccl::Communicator>(id, size, rank, devices::gpu_of(ordinals ? ordinals[rank] : rank)));
     }
-    for (const auto &communicator : ranks) communicator->connect();
+    for (const auto &communicator : ranks) communicator->connect(*communicator);
     for (const auto &communicator : ranks) *handles++ = communicator_handles.add(communicator);
   });
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t handle) {
-  return nccl_call(__func__, [&] { wait_for_calls(handle); });
+  return nccl_call(__func__, [&] {
+    if (!handle) return;
+    nccl::CommunicatorPtr communicator = ready(handle);
+    expect(!std::exchange(communicator->is_finalized, true), "the communicator was finalized before");
+    nccl::group::add_job(communicator, [communicator] { wait_for_calls(*communicator); });
+  });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t handle) {
   return nccl_call(__func__, [&] {
     if (!handle) return;
-    wait_for_calls(handle);
+    wait_for_calls(*ready(handle));
     communicator_handles.remove(handle);
   });
 }
@@ -148,27 +188,67 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
   return nccl_call(__func__, [&] {
     if (!handle) return;
-    communicator_handles.at(handle)->is_aborted = true;
+    nccl::CommunicatorPtr communicator = communicator_handles.at(handle);
+    communicator->is_aborted = true;
+    while (communicator->is_busy) scheduler::sleep_unlocked(std::chrono::milliseconds(1));
     communicator_handles.remove(handle);
   });
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t *error) {
-  return nccl_call(__func__, [&] {
-    output(error) = communicator_handles.at(handle)->has_mismatch() ? ncclInvalidUsage : ncclSuccess;
-  });
+  return nccl_call(__func__, [&] { output(error) = state_of(*communicator_handles.at(handle)); });
 }
 
 ncclResult_t ncclCommCount(const ncclComm_t handle, int *size) {
-  return nccl_call(__func__, [&] { output(size) = communicator_handles.at(handle)->size; });
+  return nccl_call(__func__, [&] { output(size) = ready(handle)->size; });
 }
 
 ncclResult_t ncclCommUserRank(const ncclComm_t handle, int *rank) {
-  return nccl_call(__func__, [&] { output(rank) = communicator_handles.at(handle)->rank; });
+  return nccl_call(__func__, [&] { output(rank) = ready(handle)->rank; });
 }
 
 ncclResult_t ncclCommCuDevice(const ncclComm_t handle, int *ordinal) {
-  return nccl_call(__func__, [&] { output(ordinal) = devices::ordinal_of(communicator_handles.at(handle)->gpu); });
+  return nccl_call(__func__, [&] { output(ordinal) = devices::ordinal_of(ready(handle)->gpu); });
+}
+
+ncclResult_t ncclMemAlloc(void **pointer, size_t bytes) {
+  return cudaMalloc(pointer, bytes) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+}
+
+ncclResult_t ncclMemFree(void *pointer) { return cudaFree(pointer) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError; }
+
+// Registering changes only NCCL's speed, so it is checked and has no effect.
+ncclResult_t ncclCommRegister(const ncclComm_t handle, void *buffer, size_t bytes, void **registration) {
+  return nccl_call(__func__, [&] {
+    check_buffer(uint64_t(buffer), bytes, ready(handle)->gpu);
+    output(registration) = registrations.add(std::make_shared<ncclComm_t>(handle));
+  });
+}
+
+ncclResult_t ncclCommDeregister(const ncclComm_t handle, void *registration) {
+  return nccl_call(__func__, [&] {
+    if (!registration) return;
+    expect(*registrations.at(registration) == handle, "the buffer was registered with another communicator");
+    registrations.remove(registration);
+  });
+}
+
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t type, ncclScalarResidence_t residence,
+                                      ncclComm_t handle) {
+  return nccl_call(__func__, [&] {
+    static int last_op = ncclNumOps;
+    expect(scalar && unsigned(type) < ncclNumTypes, "no scalar, or an unknown type");
+    nccl::Scalar made{type, 0, residence == ncclScalarDevice ? uint64_t(scalar) : 0};
+    if (made.address) check_buffer(made.address, nccl::size_of(type), ready(handle)->gpu);
+    else std::memcpy(&made.bits, scalar, nccl::size_of(type));
+    ready(handle)->scalars[output(op) = ncclRedOp_t(++last_op)] = made;
+  });
+}
+
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t handle) {
+  return nccl_call(__func__, [&] {
+    expect(communicator_handles.at(handle)->scalars.erase(op), "the operation is not one of this communicator's own");
+  });
 }
 
 ncclResult_t ncclGroupStart() { return nccl_call(__func__, nccl::group::start); }
