@@ -316,7 +316,7 @@ def ignored_by_nccl() -> Iterator[str]:
     given = nccl_variables()
     if (value := given.get("NCCL_P2P_DISABLE", "")) not in ("", "0") and not peer_access_disabled():
         yield f"NCCL ignores NCCL_P2P_DISABLE={value!r}, and so does topocomm. Only 1 switches peer access off."
-    if (value := given.get("NCCL_P2P_LEVEL")) and not p2p_level():
+    if (value := given.get("NCCL_P2P_LEVEL", "")) and not p2p_level():
         yield f"NCCL ignores NCCL_P2P_LEVEL={value!r}, and so does topocomm. The levels are {', '.join(P2P_LEVELS)}."
 
 

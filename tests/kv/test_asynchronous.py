@@ -105,6 +105,9 @@ def test_the_example_learns(flags):
 
 def scheduling(rates, is_last):
     with kv.create("dist_async") as store:
+        if not is_last:
+            # A rank that died before any other had joined could not be told from an earlier run's.
+            store.barrier()
         if rank():
             while store.learning_rate != 0.125:
                 time.sleep(0.01)
