@@ -87,6 +87,40 @@ def test_dropped_tensors_are_freed_while_their_call_still_runs():
     assert job(dropping, 2, **ONE_QUEUE) == [[0, 0]] * 2
 
 
+def waiting_on_another_stream(is_send):
+    """Rank 1 is late, so rank 0's call still needs its memory when the first stream asks for as much."""
+    calls, other, store = started(), torch.cuda.Stream(), dist.distributed_c10d._get_default_store()
+    for step in range(2):
+        tensors = [calls.own(512, seed=each) for each in range(2)]
+        if rank() and step:
+            store.wait(["overwritten"])
+        if is_send:
+            other.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(other):
+                (dist.recv if rank() else dist.send)(tensors[0], 1 - rank())
+            expected, tensors = [calls.values(0, 512)] * rank(), tensors[: rank()]
+        else:
+            with dist._coalescing_manager(async_ops=True) as work:
+                for each in tensors:
+                    dist.all_reduce(each)
+            with torch.cuda.stream(other):
+                work.wait()
+            expected = [calls.every(512, seed=each).sum(0) for each in range(2)]
+        unrelated = [calls.blank(count) for count in (512, 512, 1024)]
+        if step and not rank():
+            store.set("overwritten", "")
+        torch.cuda.synchronize()
+        same([*tensors, *unrelated], [*expected, *(torch.full((each.numel(),), -1.0) for each in unrelated)])
+        dist.barrier()
+    return True
+
+
+@pytest.mark.parametrize("is_send", [False, True])
+def test_a_wait_on_another_stream_frees_no_memory_that_the_call_still_uses(is_send):
+    outcome = job(waiting_on_another_stream, 2, is_send, machine="dgx1-v100", env={"TOPOCOMM_ALGORITHM": "direct"})
+    assert outcome == [True] * 2
+
+
 def captured():
     calls, graph = started(), torch.cuda.CUDAGraph()
     own, whole, part = calls.blank(3000), calls.blank(3 * 3000), calls.blank(3000)

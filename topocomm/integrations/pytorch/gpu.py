@@ -45,6 +45,9 @@ class GpuGroup:
         for each in operations:
             each.keep_memory()
             each.allocate(self._staging)
+        # NCCL leaves a collective's tensors to the caller's care, but guards those of sends.
+        is_pair = self.group is not self.world.group
+        guarded = [tensor for each in operations for tensor in (*each.scratch, *(each.inputs if is_pair else ()))]
         is_captured = torch.cuda.is_current_stream_capturing()
         side = self._side_in_graphs if is_captured else self._side
         work = StreamWork(results, side, self.group.check_failure, is_captured)
@@ -53,7 +56,7 @@ class GpuGroup:
             with self._turn:
                 side.wait_stream(torch.cuda.current_stream(self.device))
                 self._launch(operations, side.cuda_stream, seconds)
-                work.launched(operations)
+                work.launched(operations, guarded)
 
         return hold(work), launch
 

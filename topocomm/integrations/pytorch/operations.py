@@ -100,6 +100,12 @@ class Operation:
         if self._source is None and self.inputs:
             self._source = self._target if self.inputs is self.outputs else staging.scratch(self.inputs)
 
+    @property
+    def scratch(self) -> Tensors:
+        """What `allocate` has taken."""
+        given = {id(None), *map(id, (*self.inputs, *self.outputs))}
+        return [each for each in (self._source, self._target) if id(each) not in given]
+
     def keep_memory(self) -> None:
         """For a call that outlasts its caller: holds on to the memory, whatever is assigned to the tensors' `data`."""
         aliases = {id(each): each.detach() for each in (*self.inputs, *self.outputs)}

@@ -182,11 +182,15 @@ class StreamWork(Work):
         self._results, self._stream, self._check = results, stream, check
         self._end: Any = None
         self._kept: object = None
+        self._guarded: Sequence[Any] = ()
         self._is_captured = is_captured
 
-    def launched(self, kept: object) -> None:
-        """Until the caller's stream has waited for the call, the allocator must not get back what is `kept`."""
-        self._end, self._kept = self._stream.record_event(), kept
+    def launched(self, kept: object, guarded: Sequence[Any]) -> None:
+        """Until the caller's stream has waited for the call, the allocator must not get back what is `kept`.
+
+        The `guarded` tensors among that are also safe if it is not their own stream that waits.
+        """
+        self._end, self._kept, self._guarded = self._stream.record_event(), kept, guarded
 
     @untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -201,8 +205,11 @@ class StreamWork(Work):
             self._check()
         except TopocommError as error:
             raise for_torch(error) from error
-        torch.cuda.current_stream(self._stream.device).wait_event(self._end)
-        self._kept = None
+        (current := torch.cuda.current_stream(self._stream.device)).wait_event(self._end)
+        for each in self._guarded:
+            # Not the call's own stream, which a tensor may outlive.
+            each.record_stream(current)
+        self._kept, self._guarded = None, ()
         if is_held_by_cpp(self):
             # It may stay here for long, and C++ never asks for these.
             self._results = ()
