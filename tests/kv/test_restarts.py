@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from tests.support.commands import run, succeeded
 from tests.support.ranks import die, on_ranks, rank
 from topocomm import kv
+from topocomm.polling import poll
 
 ONE = np.ones(1)
 
@@ -57,15 +59,19 @@ def test_the_others_wait_for_a_restart_and_its_barriers_pair_with_theirs(start, 
 
 
 def with_a_schedule(path):
+    """The last rank sets the first rate and dies. It comes back to find that rank 0 has set the second."""
     store = kv.create("dist_async")
     store.load(path)
     store.barrier()
+    first_rate_is_set = Path(f"{path}.first-rate")
     for step in range(store.num_pushes, 8):
+        if step == 6:
+            assert poll(first_rate_is_set.exists, 60)
         if step in (3, 6):
             store.set_learning_rate(1 / step)
         if store.rank == store.num_workers - 1 and step == 3 and is_first_start():
-            while store.num_workers > 1 and store.learning_rate != 1 / 6:
-                time.sleep(0.01)
+            first_rate_is_set.touch()
+            assert store.num_workers == 1 or poll(lambda: store.learning_rate == 1 / 6, 60)
             sys.exit(1)
         store.push("w", -ONE * (step < 3))
         if step == 4 and store.rank:

@@ -179,15 +179,16 @@ def test_eight_ranks_need_little_shared_memory(mib):
 
 
 def many_calls(calls):
+    """The growth over a third of the calls. A leak shows in each third, and a buffer that is made late in one."""
     with topocomm.init("cpu") as comm:
         array, sizes = np.zeros(64, np.float32), []
         tracemalloc.start()
-        for _ in range(2):
-            for number in range(calls // 2):
+        for _ in range(3):
+            for number in range(calls // 3):
                 comm.all_reduce(array if number % 100 else array[::2], async_op=number % 1000 == 0)
             gc.collect()  # It also empties the interpreter's free lists.
             sizes.append((_status("VmRSS"), tracemalloc.get_traced_memory()[0]))
-        return np.subtract(sizes[1], sizes[0]).tolist()
+        return np.diff(sizes, axis=0).min(axis=0).tolist()
 
 
 @pytest.mark.parametrize("calls", [100_000, pytest.param(1_000_000, marks=pytest.mark.full)])
