@@ -96,6 +96,12 @@ int attribute_of(const cudaDeviceProp &device, cudaDeviceAttr attribute) {
 // Each device has only its primary context.
 CUcontext context_of(int gpu) { return reinterpret_cast<CUcontext>(uintptr_t(0x100 + gpu)); }
 
+int gpu_of(CUcontext context) {
+  auto found = std::ranges::find(devices::visible(), context, context_of);
+  if (found == devices::visible().end()) misuse(cudaErrorDeviceUninitialized, "not a context");
+  return *found;
+}
+
 }  // namespace
 
 cudaError_t cudaDriverGetVersion(int *version) {
@@ -219,9 +225,14 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *is_ac
 CUresult cuCtxSetCurrent(CUcontext context) {
   return driver_call(__func__, [&] {
     if (!context) return devices::select(0);  // With no context, the runtime falls back on the first device.
-    auto found = std::ranges::find(devices::visible(), context, context_of);
-    if (found == devices::visible().end()) misuse(cudaErrorDeviceUninitialized, "not a context");
-    devices::select(devices::ordinal_of(*found));
+    devices::select(devices::ordinal_of(gpu_of(context)));
+  });
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
+  return driver_call(__func__, [&] {
+    if (flags) misuse(cudaErrorInvalidValue, "the flags must be 0");
+    devices::enable_peer_access(devices::current(), gpu_of(peer));
   });
 }
 

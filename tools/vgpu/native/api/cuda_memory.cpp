@@ -1,4 +1,6 @@
 // Entry points that allocate, share, copy and fill memory.
+#include <bit>
+
 #include "allocations.h"
 #include "api/call.h"
 #include "capture.h"
@@ -58,12 +60,42 @@ void require_on_device(const void *pointer, int ordinal) {
   }
 }
 
+void *allocate_on_device(size_t size) {
+  capture::forbid_unsafe_call();
+  return size ? pointer_to(allocations::on_device(devices::current(), size, Origin::kMalloc)) : nullptr;
+}
+
+void unregister_host(void *pointer, const char *call) {
+  if (!allocations::find(uint64_t(pointer))) refuse(cudaErrorHostMemoryNotRegistered);
+  wait_and_release(pointer, Origin::kRegistered, "cudaHostRegister", call);
+}
+
+cudaIpcMemHandle_t export_memory(const void *pointer) {
+  if (!facts::number("exports_ipc")) refuse(cudaErrorInvalidResourceHandle);
+  return allocations::export_handle(*allocation_starting_at(pointer, Origin::kMalloc, "cudaMalloc"));
+}
+
+void *import_memory(const cudaIpcMemHandle_t &handle, unsigned flags) {
+  if (flags != cudaIpcMemLazyEnablePeerAccess) misuse(cudaErrorInvalidValue, "the flag must be LazyEnablePeerAccess");
+  if (!facts::number("opens_ipc")) refuse(cudaErrorInvalidResourceHandle);
+  int gpu = devices::current(), owner = allocations::exporting_gpu(handle);
+  if (owner != gpu && !devices::has_peer_access(gpu, owner)) {
+    if (!devices::can_access_peer(gpu, owner)) refuse(cudaErrorPeerAccessUnsupported);
+    devices::enable_peer_access(gpu, owner);
+  }
+  return pointer_to(allocations::import_handle(handle));
+}
+
 }  // namespace
 
 cudaError_t cudaMalloc(void **pointer, size_t size) {
-  return runtime_call(__func__, [&] {
-    capture::forbid_unsafe_call();
-    output(pointer) = size ? pointer_to(allocations::on_device(devices::current(), size, Origin::kMalloc)) : nullptr;
+  return runtime_call(__func__, [&] { output(pointer) = allocate_on_device(size); });
+}
+
+CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size) {
+  return driver_call(__func__, [&] {
+    if (!size) refuse(cudaErrorInvalidValue);  // Unlike the runtime.
+    output(pointer) = CUdeviceptr(allocate_on_device(size));
   });
 }
 
@@ -82,6 +114,10 @@ cudaError_t cudaHostRegister(void *pointer, size_t size, unsigned) {
   return runtime_call(__func__, [&] { allocations::register_host(static_cast<char *>(pointer), size); });
 }
 
+CUresult cuMemHostRegister(void *pointer, size_t size, unsigned) {
+  return driver_call(__func__, [&] { allocations::register_host(static_cast<char *>(pointer), size); });
+}
+
 cudaError_t cudaHostGetDevicePointer(void **on_device, void *on_host, unsigned flags) {
   return runtime_call(__func__, [&] { output(on_device) = mapped_address(on_host, flags); });
 }
@@ -94,15 +130,20 @@ cudaError_t cudaFree(void *pointer) {
   return runtime_call(__func__, [&] { wait_and_release(pointer, Origin::kMalloc, "cudaMalloc", "cudaFree"); });
 }
 
+CUresult cuMemFree(CUdeviceptr pointer) {
+  return driver_call(__func__, [&] { wait_and_release((void *)pointer, Origin::kMalloc, "cuMemAlloc", "cuMemFree"); });
+}
+
 cudaError_t cudaFreeHost(void *pointer) {
   return runtime_call(__func__, [&] { wait_and_release(pointer, Origin::kPinned, "cudaHostAlloc", "cudaFreeHost"); });
 }
 
 cudaError_t cudaHostUnregister(void *pointer) {
-  return runtime_call(__func__, [&] {
-    if (!allocations::find(uint64_t(pointer))) refuse(cudaErrorHostMemoryNotRegistered);
-    wait_and_release(pointer, Origin::kRegistered, "cudaHostRegister", "cudaHostUnregister");
-  });
+  return runtime_call(__func__, [&] { unregister_host(pointer, "cudaHostUnregister"); });
+}
+
+CUresult cuMemHostUnregister(void *pointer) {
+  return driver_call(__func__, [&] { unregister_host(pointer, "cuMemHostUnregister"); });
 }
 
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
@@ -128,22 +169,26 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const vo
 }
 
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *handle, void *pointer) {
-  return runtime_call(__func__, [&] {
-    if (!facts::number("exports_ipc")) refuse(cudaErrorInvalidResourceHandle);
-    output(handle) = allocations::export_handle(*allocation_starting_at(pointer, Origin::kMalloc, "cudaMalloc"));
-  });
+  return runtime_call(__func__, [&] { output(handle) = export_memory(pointer); });
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr pointer) {
+  return driver_call(__func__, [&] { output(handle) = std::bit_cast<CUipcMemHandle>(export_memory((void *)pointer)); });
 }
 
 cudaError_t cudaIpcOpenMemHandle(void **pointer, cudaIpcMemHandle_t handle, unsigned flags) {
-  return runtime_call(__func__, [&] {
-    if (flags != cudaIpcMemLazyEnablePeerAccess) misuse(cudaErrorInvalidValue, "the flag must be LazyEnablePeerAccess");
-    if (!facts::number("opens_ipc")) refuse(cudaErrorInvalidResourceHandle);
-    int gpu = devices::current(), owner = allocations::exporting_gpu(handle);
-    if (owner != gpu && !devices::has_peer_access(gpu, owner)) {
-      if (!devices::can_access_peer(gpu, owner)) refuse(cudaErrorPeerAccessUnsupported);
-      devices::enable_peer_access(gpu, owner);
-    }
-    output(pointer) = pointer_to(allocations::import_handle(handle));
+  return runtime_call(__func__, [&] { output(pointer) = import_memory(handle, flags); });
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr *pointer, CUipcMemHandle handle, unsigned flags) {
+  return driver_call(__func__, [&] {
+    output(pointer) = CUdeviceptr(import_memory(std::bit_cast<cudaIpcMemHandle_t>(handle), flags));
+  });
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr pointer) {
+  return driver_call(__func__, [&] {
+    wait_and_release((void *)pointer, Origin::kIpc, "cuIpcOpenMemHandle", "cuIpcCloseMemHandle");
   });
 }
 
@@ -206,4 +251,8 @@ cudaError_t cudaMemset(void *target, int value, size_t count) {
 
 cudaError_t cudaMemsetAsync(void *target, int value, size_t count, cudaStream_t stream) {
   return runtime_call(__func__, [&] { copies::fill(target, value, count, *streams::resolve(stream), true); });
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t count, CUstream stream) {
+  return driver_call(__func__, [&] { copies::fill((void *)target, value, count, *streams::resolve(stream), true); });
 }
