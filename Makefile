@@ -10,8 +10,8 @@ NCCL := nvidia-nccl-cu$${extra\#cuda}
 TORCH_CUDA := $(VENV)/torch-cuda
 TORCH_VERSIONS ?= 2.8 2.11 2.14 2.16
 VLLM := $(VENV)/vllm
-C_CORE := $(wildcard topocomm/core/*.h topocomm/core/src/* topocomm/core/binding/*)
-PACKAGE := pyproject.toml $(C_CORE)
+C_CORE := $(wildcard topocomm/core/*.h topocomm/core/src/* topocomm/core/binding/* topocomm/core/library/*)
+PACKAGE := pyproject.toml setup.py $(C_CORE)
 
 .PHONY: bench gpu-check test test-full test-torch-cuda test-torch-versions test-vllm check venv
 

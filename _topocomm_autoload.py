@@ -1,13 +1,31 @@
-"""The entry points that torch and vLLM load in every process, where an error would break them for the environment.
+"""What Python's start and torch's import run in every process, where an error would break them for the environment.
 
 It is outside the package, so that it imports nothing of that unless it is wanted.
 """
 
+import functools
 import os
 import sys
 
 
+def at_start() -> None:
+    if _is_on():
+        _start()
+
+
+@functools.cache
+def _start() -> None:
+    try:
+        from topocomm.integrations.nccl import library
+
+        library.load_if_switched_on()
+    except Exception as error:
+        _warn(f"NCCL keeps its calls, as topocomm does not load: {error}")
+
+
 def autoload() -> None:
+    # The script may have set the variable since Python started.
+    at_start()
     try:
         if _is_on() or "topocomm" in sys.modules:
             from topocomm.integrations.pytorch import hook
@@ -15,16 +33,6 @@ def autoload() -> None:
             hook.install()
     except Exception as error:
         _warn(f"PyTorch keeps its own back ends, as topocomm does not load: {error!r}")
-
-
-def load_in_vllm() -> None:
-    try:
-        if _is_on():
-            from topocomm.integrations import vllm
-
-            vllm.install()
-    except Exception as error:
-        _warn(f"vLLM keeps its own collectives, as the plug-in does not load: {error!r}")
 
 
 def _is_on() -> bool:

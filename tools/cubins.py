@@ -71,8 +71,7 @@ def compile_kernel(
         getattr(nvrtc, f"nvrtcGet{what}")(program, buffer := ctypes.create_string_buffer(size.value))
         return buffer.raw
 
-    # CuPy adds -ftz=true to every compilation.
-    flags = [*kernels.options(arithmetic, itemsize), "-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
+    flags = [*kernels.options(arithmetic, itemsize), f"-arch=sm_{architecture}", "--ptxas-options=-v"]
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), kernels.source(short).encode(), b"topocomm.cu", 0, None, None)
     try:
         status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*map(str.encode, flags)))

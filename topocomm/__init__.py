@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from topocomm.api.local import Communicator
     from topocomm.api.process import ProcessCommunicator, init
     from topocomm.group.work import Work
+    from topocomm.integrations.nccl.library import enable
     from topocomm.planning.plan import Plan
     from topocomm.prediction.chooser import plan
     from topocomm.runtime.arithmetic import Op
@@ -42,6 +43,7 @@ __all__ = [
     "TopologyError",
     "Work",
     "__version__",
+    "enable",
     "init",
     "plan",
 ]
@@ -55,6 +57,7 @@ _HOMES = {
     "ProcessCommunicator": "api.process",
     "Topology": "topology.machine",
     "Work": "group.work",
+    "enable": "integrations.nccl.library",
     "init": "api.process",
     "plan": "prediction.chooser",
 }

@@ -27,20 +27,15 @@ P2P_LEVELS = ("LOC", "NVL", "PIX", "PXB", "PHB", "SYS")
 
 _DEFAULT_TIMEOUT_SECONDS, _DEFAULT_TUNE_BUDGET_SECONDS = 600.0, 10.0
 _TRUE = ("1", "true", "yes", "on")
-_FALSE = ("0", "false", "no", "off")
+FALSE = ("0", "false", "no", "off")
 _NCCL_WITHOUT_EFFECT = ("NCCL_DEBUG", "NCCL_SOCKET", "NCCL_IB", "NCCL_ASYNC", "NCCL_HOME", "NCCL_VERSION")
 _LOG_LEVELS = {"warning": logging.WARNING, "info": logging.INFO, "debug": logging.DEBUG}
 # Lists the variables that are topocomm's, not the user's. With this prefix, launchers pass it on along with them.
 OWN_NCCL_SETTINGS = "NCCL_SET_BY_TOPOCOMM"
+# For the NCCL library's helper and its children: the path of the NCCL that the program has loaded.
+PROGRAMS_NCCL = "TOPOCOMM_PROGRAMS_NCCL"
 _OTHER_LEVELS = {"NVB": "NVL", "C2C": "NVL", "P2C": "PXB", "PXN": "PXB"}
 _LEVELS_BY_NUMBER = ("LOC", "PIX", "PXB", "PHB", "SYS")
-
-
-class Agreement(StrEnum):
-    """When the processes compare a call on GPUs: before they launch it, or afterwards, so that no host waits."""
-
-    AT_ONCE = "at once"
-    DEFERRED = "deferred"
 
 
 class Reach(StrEnum):
@@ -78,19 +73,16 @@ class Config:
     protocol: str = "auto"
     max_blocks: int | None = None
     wire: str = EXACT
-    # The group makes no collectives, so it needs next to no scratch for them.
-    only_sends: bool = False
+    # Only NCCL makes the group's calls, so it needs next to no scratch.
+    only_nccl: bool = False
     search: TreeSearch = TreeSearch()
     # What errors and traces call the group.
     label: str = ""
-    agreement: Agreement = Agreement.AT_ONCE
     reach: Reach = Reach.JOB
     # On the host: a message may be shorter than its buffer, and a failed send leaves the other ranks alone.
     sends_like_gloo: bool = False
     # The links and paths that an earlier group of these processes has tested are not tested again.
     inherits_verdicts: bool = False
-    # NCCL also gets the reductions that it does less well, as the script has asked for NCCL.
-    nccl_takes_all: bool = False
     # Whether graphs get the nodes that order their replays with all other calls.
     orders_replays: bool = True
 
@@ -216,7 +208,7 @@ def topology() -> str | None:
 
 def switch(name: str, default: bool) -> bool:
     value = variable(name) or str(default)
-    if value.lower() not in _TRUE + _FALSE:
+    if value.lower() not in _TRUE + FALSE:
         raise ArgumentError(f"{name} is {value!r}. Set it to 1 or 0.")
     return value.lower() in _TRUE
 

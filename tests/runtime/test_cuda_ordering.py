@@ -1,7 +1,6 @@
 """Breaks the ordering of both CUDA engines on purpose, to show that the virtual GPUs would notice."""
 
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
@@ -129,7 +128,7 @@ def with_kernel(monkeypatch, *changes):
         return text
 
     monkeypatch.setattr(kernels, "source", changed)
-    monkeypatch.setattr(kernels, "_loaded", cache(kernels.Kernels))
+    monkeypatch.setattr(kernels, "_loaded", {})
 
 
 def goes_wrong(calls):

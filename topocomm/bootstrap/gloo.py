@@ -38,17 +38,15 @@ def from_environment(found: Job, timeout: float) -> "TorchNetwork | None":
         raise CollectiveTimeoutError(f"Setting up: {call.absent} did not come in {timeout:g} s.")
     if len(set(call.values)) == 1:
         return None
-    return TorchNetwork(dist.PrefixStore(call.job, store), found.rank, range(found.size), timeout, with_nccl=True)
+    return TorchNetwork(dist.PrefixStore(call.job, store), found.rank, range(found.size), timeout)
 
 
-def if_all_connect(
-    store: Any, rank: int, global_ranks: Sequence[int], timeout: float, with_nccl: bool
-) -> "TorchNetwork":
+def if_all_connect(store: Any, rank: int, global_ranks: Sequence[int], timeout: float) -> "TorchNetwork":
     """For a job that may never have needed gloo. If that cannot connect, every rank soon raises `DeviceError`."""
     bootstrap, network, problem = StoreBootstrap(store, rank, len(global_ranks), timeout), None, None
     bootstrap.all_gather("here")
     try:
-        network = TorchNetwork(store, rank, global_ranks, min(timeout, _CONNECT_SECONDS), with_nccl)
+        network = TorchNetwork(store, rank, global_ranks, min(timeout, _CONNECT_SECONDS))
         network.timeout = timeout
     except TopocommError as error:
         problem = _first_line(error.__cause__)
@@ -60,9 +58,9 @@ def if_all_connect(
 class TorchNetwork(NetworkBootstrap):
     """No other group may use `store`."""
 
-    def __init__(self, store: Any, rank: int, global_ranks: Sequence[int], timeout: float, with_nccl: bool) -> None:
+    def __init__(self, store: Any, rank: int, global_ranks: Sequence[int], timeout: float) -> None:
         super().__init__(rank, size := len(global_ranks), timeout, global_ranks)
-        self._store, self._with_nccl = store, with_nccl
+        self._store = store
         self._nccl: Any = None
         try:
             self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timedelta(seconds=timeout))
@@ -83,7 +81,7 @@ class TorchNetwork(NetworkBootstrap):
             raise _translated(error, f"Rank {self.global_ranks[peer]}, on another machine,", self.timeout) from None
 
     def between_gpus(self, device: int) -> Callable[[Transfers, Transfers], None] | None:
-        if not self._with_nccl or not dist.is_nccl_available():
+        if not dist.is_nccl_available():
             return None
         options, place = dist.ProcessGroupNCCL.Options(), torch.device("cuda", device)
         options._timeout = timedelta(seconds=self.timeout)
@@ -117,9 +115,7 @@ class TorchNetwork(NetworkBootstrap):
         if ranks is None:
             return None
         store = dist.PrefixStore(name, self._store)
-        return TorchNetwork(
-            store, ranks.index(self.rank), [self.global_ranks[rank] for rank in ranks], self.timeout, self._with_nccl
-        )
+        return TorchNetwork(store, ranks.index(self.rank), [self.global_ranks[rank] for rank in ranks], self.timeout)
 
     def close(self, has_failed: bool) -> None:
         """Dropping gloo closes its connections, which is how the other machines hear of a failure."""

@@ -28,6 +28,8 @@ _WORDS: dict[int, tuple[type[TopocommError], str]] = {
     c.ENDED: (PeerLostError, f"{{call}}: {{who}} ended. {_UNDEFINED}"),
     c.LEFT: (PeerLostError, f"{{call}}: {{who}} closed the communicator without making this call. {_UNDEFINED}"),
     c.INTERRUPTED: (PeerLostError, f"{{call}}: {{who}} was interrupted. {_UNDEFINED}"),
+    c.ABORTED: (PeerLostError, f"{{who}} aborted the communicator with calls unfinished. {_UNDEFINED}"),
+    c.LOST_HELPER: (PeerLostError, f"The helper process of {{who}} ended. {_UNDEFINED}"),
     c.ABSENT: (CollectiveTimeoutError, "{call}: {who} did not make this call within {seconds:g} s."),
     c.STALLED: (
         CollectiveTimeoutError,
@@ -46,10 +48,12 @@ _WORDS: dict[int, tuple[type[TopocommError], str]] = {
 class SharedState:
     """Every process makes the same reservations in the same order, and then calls `map`."""
 
+    _is_for_another_process = False
+
     def __init__(self, bootstrap: Bootstrap) -> None:
         self.process, self.process_count, self.global_ranks = bootstrap.rank, bootstrap.size, bootstrap.global_ranks
         # The locks have a file of their own, because closing any descriptor of a file drops them.
-        files = bootstrap.share_files(3) if bootstrap.size > 1 else []
+        files = bootstrap.share_files(3) if bootstrap.size > 1 or self._is_for_another_process else []
         self._file, locks, self.heap_file = files or (-1, -1, -1)
         self.close = weakref.finalize(self, _close, files)
         self.close.atexit = False
@@ -60,8 +64,11 @@ class SharedState:
         self.reserve(HEADER_BYTES)
         self._last_calls_offset = self.reserve(self.process_count * ctypes.sizeof(c.LastCall))
         if files:
-            # The kernel drops this when the process ends, and a forked child does not inherit it.
-            fcntl.lockf(locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self.process)
+            self._hold_lock(files)
+
+    def _hold_lock(self, files: list[int]) -> None:
+        """The kernel drops it when the process ends, and a forked child does not inherit it."""
+        fcntl.lockf(self.native.locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self.process)
 
     def reserve(self, nbytes: int) -> int:
         """Returns an offset. Pages take no memory until they are used."""

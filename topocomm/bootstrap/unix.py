@@ -20,7 +20,6 @@ from topocomm.bootstrap.base import Bootstrap, Json, lack_of_resources, warning_
 from topocomm.config import logger
 from topocomm.core import _native
 from topocomm.errors import ArgumentError, CollectiveTimeoutError, MismatchError, PeerLostError, TopocommError
-from topocomm.polling import poll
 from topocomm.text import plural
 from topocomm.version import VERSION
 
@@ -100,6 +99,17 @@ class UnixBootstrap(Bootstrap):
         for rank in self._links:
             self._send(rank, {"values": values})
         return list(values)
+
+    @property
+    def links(self) -> list[socket.socket]:
+        """Between exchanges, one becomes readable when another rank has called `gather_round`, or has gone."""
+        return list(self._links.values())
+
+    def gather_round(self) -> None:
+        """Any rank may start this at any time. It returns when all the others have heard of it, and called it too."""
+        for rank in self._links:
+            self._send(rank, {})
+        self._collect(self._links)
 
     def unanimous(self, error: TopocommError) -> TopocommError:
         return _Reported(type(error).__name__, str(error))
@@ -281,17 +291,24 @@ class _RollCall(UnixBootstrap):
     """Only rank 0 and the ranks that have not found it give up early. So none gives up after it was counted."""
 
     seconds: float
+    is_hopeless: Callable[[], bool]
 
     def _wait(self, is_over: Callable[[], object], absent: Callable[[], Sequence[int]]) -> None:
         if self.rank and self._links:
             super()._wait(is_over, absent)
-        elif not poll(is_over, self.seconds):
-            raise CollectiveTimeoutError("Not all the ranks are here.")
+            return
+        deadline = time.monotonic() + self.seconds
+        while not is_over():
+            if time.monotonic() > deadline or self.is_hopeless():
+                raise CollectiveTimeoutError("Not all the ranks are here.")
 
 
-def all_come(key: str, rank: int, size: int, seconds: float, timeout: float) -> bool:
+def all_come(
+    key: str, rank: int, size: int, seconds: float, timeout: float, is_hopeless: Callable[[], bool] = bool
+) -> bool:
     """Whether all the ranks reach rank 0 on this machine, within `seconds` of each other."""
     (roll_call := _RollCall(key, rank, size, timeout)).seconds = seconds
+    roll_call.is_hopeless = is_hopeless
     with suppress(CollectiveTimeoutError, PeerLostError), roll_call:
         return True
     return False

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from topocomm.cli import bench, doctor, env, launch, pick, plan, predict, report, serve, stores, topo, tune
+from topocomm.cli import bench, doctor, env, launch, pick, plan, predict, report, run, serve, stores, topo, tune
 from topocomm.errors import CollectiveTimeoutError, PeerLostError, TopocommError
 from topocomm.text import printable
 from topocomm.version import VERSION
@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (topo.topo, plan.plan, pick.pick, predict.predict, bench.bench, tune.tune, doctor.doctor, report.report):
     app.command()(command)
 app.command(context_settings=launch.SETTINGS)(launch.launch)
+app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(env.env)
 app.command()(serve.serve)
 app.command()(stores.stores)

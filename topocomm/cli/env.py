@@ -9,6 +9,7 @@ import typer
 from topocomm import config
 from topocomm.cli import options
 from topocomm.errors import ArgumentError
+from topocomm.integrations.nccl import library
 
 
 def env(
@@ -20,8 +21,9 @@ def env(
     """Print shell exports: what switches topocomm on, or the NCCL settings that doctor and tune have found."""
     if gpus and not nccl_only:
         raise ArgumentError("--gpus chooses among NCCL's settings, so it needs --nccl-only.")
-    variables = {"TOPOCOMM": "1"}
-    if nccl_only:
+    if not nccl_only:
+        variables = library.variables()
+    else:
         variables = config.marked_as_own(_nccl_variables(options.MachineFlags(gpus=gpus)))
         for name in (each for each in config.marked_as_own(config.own_nccl_variables()) if each not in variables):
             print(f"unset {shlex.quote(name)}")

@@ -82,7 +82,8 @@ def remap(mapping: int, nbytes: int, file: int, offset: int, /) -> None:
 def anonymous_file() -> int:
     """The descriptor of an empty file in memory, which has no name and is closed on exec."""
 
-def prefer_numa_node(address: int, nbytes: int, node: int, /) -> bool: ...
+def carry_out(order: int, data: bytes, /) -> None:
+    """Takes the address of an `Order` of resources.h."""
 
 # An array as Python has converted it: its address, shape, type, item size, alignment, device, whether it is writable,
 # and its layout. binding.h has the fields.

@@ -13,9 +13,10 @@ enum { TEXT_BYTES = 832, NAME_BYTES = 96, SHOWN_AXES = 16, PAYLOAD_BYTES = 1024 
 /* A collective is known by who sends its segments and who receives them: 3 * source + target. An end is all the ranks
  * together (EVERY), the ROOT, or one rank for each segment (EACH). So a reduce-scatter goes from EVERY to EACH. */
 enum { EVERY = 0, ROOT = 1, EACH = 2 };
-enum { ALL_REDUCE = 0, REDUCE_SCATTER = 2, BROADCAST = 3, ALL_GATHER = 6 };
+enum { ALL_REDUCE = 0, REDUCE = 1, REDUCE_SCATTER = 2, BROADCAST = 3, SCATTER = 5, ALL_GATHER = 6, GATHER = 7, ALL_TO_ALL = 8 };
 
-enum { AGREE_ONLY = 0, TILES = 1, ROUNDS = 2, KERNEL = 3, NCCL = 4, CALLBACK = 5, COPIES = 6 };
+/* FORWARDED: the NCCL library passes it on, and the core only counts and compares it. */
+enum { AGREE_ONLY = 0, TILES = 1, ROUNDS = 2, KERNEL = 3, NCCL = 4, CALLBACK = 5, COPIES = 6, FORWARDED = 7 };
 
 /* One GPU's part of a prepared call. */
 typedef struct {
@@ -52,7 +53,8 @@ typedef struct Prepared {
     const Table **proxy_tables; /* One for each NUMA node that this process reduces for, or null. */
     int low_latency_blocks;     /* If not 0, `channels` is 1, and each piece is a launch of so many blocks. */
     int nccl_type, nccl_op, nccl_scalars;
-    void *callback; /* CALLBACK: a Python function. */
+    double seconds, nccl_seconds; /* As measured, for the NCCL library. They are 0 if NCCL must not have the call. */
+    void *callback;               /* CALLBACK: a Python function. */
 } Prepared;
 
 /* How the ranks of one GPU are launched. */
@@ -68,7 +70,7 @@ typedef struct {
 /* KEPT: it is closed, but a graph still needs its buffers and its peers'. */
 enum { OPEN = 0, CLOSING = 1, CLOSED = 2, KEPT = 3 };
 enum { FROM_PYTHON = 0, ENDED = 1, LEFT = 2, ABSENT = 3, STALLED = 4, INTERRUPTED = 5, CUDA_FAILED = 6 };
-enum { NCCL_FAILED = 7, NCCL_STALLED = 8 };
+enum { NCCL_FAILED = 7, NCCL_STALLED = 8, ABORTED = 9, LOST_HELPER = 10 };
 
 /* Why a communicator has failed. Python puts it into words. */
 typedef struct {
@@ -147,10 +149,11 @@ enum { LOGGED_CALLS = 1024, LOG_NUMBER_SHIFT = 40 };
 
 typedef struct {
     unsigned long long words[LOGGED_CALLS];
+    unsigned long long latest; /* The number of the rank's latest call. */
     Description descriptions[LOGGED_CALLS];
 } CallLog;
 
-/* When the ranks compare their calls: before they launch them, or afterwards. */
+/* When the ranks compare their calls: before they launch them, or afterwards, as under the NCCL library. */
 enum { AT_ONCE = 0, DEFERRED = 1 };
 
 typedef struct {

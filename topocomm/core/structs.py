@@ -1,8 +1,8 @@
-"""The structures and constants of table.h and dispatch.h, as ctypes has them. So each is defined once, in C."""
+"""The structures and constants of the headers in this folder, as ctypes has them. So each is defined once, in C."""
 
 import ctypes
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from types import SimpleNamespace
 from typing import Any
@@ -31,7 +31,7 @@ def _fields(body: str) -> Iterator[tuple[str, Any]]:
             yield name, element * int(getattr(c, length, length)) if length else element
 
 
-for _header in ("table.h", "dispatch.h"):
+for _header in ("table.h", "dispatch.h", "resources.h", "helper.h"):
     _text = re.sub(r"/\*.*?\*/", "", files(__package__).joinpath(_header).read_text(), flags=re.DOTALL)
     for _name, _value in re.findall(r"\b([A-Z_]+) = (-?\d+)(?=,|\s*})", _text):
         setattr(c, _name, int(_value))
@@ -39,14 +39,36 @@ for _header in ("table.h", "dispatch.h"):
         setattr(c, _name, type(_name, (ctypes.Structure,), {"_fields_": list(_fields(_body))}))
 
 
+def targets_of(value: Any) -> dict[int, Any]:
+    """The ctypes objects that its pointers lead to, by the offset of each pointer. They live as long as it does."""
+    targets: dict[int, Any] = vars(value).setdefault("targets", {})
+    return targets
+
+
 def point(structure: Any, **targets: Any) -> None:
-    """Sets pointer fields to ctypes objects, or to copies of bytes, and keeps those alive with the structure."""
+    """Sets pointer fields to ctypes objects, or to copies of bytes."""
     for name, target in targets.items():
         kept = ctypes.create_string_buffer(target) if isinstance(target, bytes) else target
-        vars(structure)[f"kept_{name}"] = kept
+        targets_of(structure)[getattr(type(structure), name).offset] = kept
         setattr(structure, name, None if kept is None else ctypes.addressof(kept))
+
+
+def copied(structure: Any) -> Any:
+    """Its pointers lead to the same objects."""
+    targets_of(copy := type(structure).from_buffer_copy(structure)).update(targets_of(structure))
+    return copy
 
 
 def array_of(kind: Any, values: Any) -> Any:
     listed = list(values)
-    return (kind * len(listed))(*listed)
+    array = (kind * len(listed))(*listed)
+    for index, each in enumerate(listed if issubclass(kind, ctypes.Structure) else ()):
+        targets_of(array).update({index * ctypes.sizeof(kind) + at: target for at, target in targets_of(each).items()})
+    return array
+
+
+def pointers_to(targets: Sequence[Any]) -> Any:
+    """An array of pointers to ctypes objects, or null for None."""
+    array = array_of(ctypes.c_void_p, (each and ctypes.addressof(each) for each in targets))
+    targets_of(array).update({index * ctypes.sizeof(ctypes.c_void_p): each for index, each in enumerate(targets)})
+    return array

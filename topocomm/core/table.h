@@ -133,6 +133,7 @@ typedef struct {
     KernelState *states; /* One for each rank on the GPU. Null for the copy engine's arithmetic. */
     unsigned *abort;
     unsigned long long timeout, signature;
+    unsigned long long *replays; /* In host memory. One kernel of a graph counts the replays there, and the rest have null. */
 } Control;
 
 /* The words are a handle for each array, the elements of each rank's output, and then the segments.

@@ -17,13 +17,14 @@ import numpy as np
 
 from topocomm.bootstrap.shared_state import SharedState
 from topocomm.collectives import Collective
-from topocomm.config import EXACT, logger
+from topocomm.config import logger
 from topocomm.core import _native
-from topocomm.core.structs import c, point
+from topocomm.core.structs import c
 from topocomm.errors import DeviceError, PeerLostError, TopocommError
-from topocomm.group import description, replays, usage
+from topocomm.group import description, replays
 from topocomm.group.arguments import Arguments, Call, Reader
 from topocomm.group.number_calls import NumberCall, has_numbers
+from topocomm.group.preparer import Preparer
 from topocomm.group.progress import Progress
 from topocomm.group.work import CompositeWork, Work
 from topocomm.runtime import records, scalars
@@ -33,7 +34,6 @@ from topocomm.runtime.buffers import Buffers
 from topocomm.runtime.executor import CODES, CallFields, CallKey, Enqueue, Prepared
 from topocomm.runtime.regions import Region
 from topocomm.text import format_size
-from topocomm.tuning.candidates import Candidate
 from topocomm.tuning.measure import Case, Run
 from topocomm.tuning.selector import Selector
 
@@ -86,13 +86,14 @@ class Group:
         # What errors call a send, and what the ranks compare for it.
         self._name = native.name and ctypes.string_at(native.name).decode()
         self._chosen: dict[CallKey, Prepared] = {}
-        # Graphs and calls in flight refer to these, so they stay for the life of the group.
-        self._prepared: dict[object, Prepared] = {}
+        self._preparer = Preparer(selector, members.global_ranks, native.first_local, self._name)
+        # The calls that move no data.
+        self._agreements: dict[CallKey, Prepared] = {}
         self._has_captured = False
-        self._barrier = self._with_tracing(description.agreement({"collective": "barrier"}), "barrier", "the hosts")
-        self.progress = progress = Progress(
-            members.state, members.global_ranks, members.buffers, members.fail, native.agreement == c.DEFERRED
+        self._barrier = self._preparer.followed(
+            description.agreement({"collective": "barrier"}), "barrier", "the hosts"
         )
+        self.progress = progress = Progress(members.state, members.global_ranks, members.buffers, members.fail)
         try:
             self.dispatcher = progress.dispatcher = _native.Dispatcher(ctypes.addressof(native), self, Work, progress)
         except OSError as error:
@@ -171,18 +172,13 @@ class Group:
         """A call that moves nothing, and raises `MismatchError` unless every rank has the same `arguments`."""
         self._agree(_agreement(name, arguments))
 
-    @property
-    def side_stream(self) -> int:
-        """The stream of the asynchronous calls on the first GPU."""
-        return int(c.Gpu.from_address(self.members.native.gpus).side_stream)
-
     def bind(self, case: Case, arrays: list[Any], out: list[Any], streams: Any = None, force: Any = None) -> Run:
         """What makes a call as a public method does. With `force`, that candidate serves."""
         type_number(case.dtype)
         own = slice(None) if self.members.native.takes_lists else 0
         is_in_place = all(one is other for one, other in zip(arrays, out, strict=True))
         given = (CODES[case.collective], case.op, case.root, arrays[own], None if is_in_place else out[own], None)
-        forced = () if force is None else (self._prepare(case.key(self.members.deterministic), force),)
+        forced = () if force is None else (self._preparer.prepare(case.key(self.members.deterministic), force),)
         return partial(self.dispatcher.call, *given, streams, False, *forced)
 
     def allocate(self, like: Any, shape: tuple[int, ...], position: int, stream: int) -> object:
@@ -247,63 +243,16 @@ class Group:
 
     def _choose(self, key: CallKey, call: Call) -> Prepared:
         if not key.size_class:
-            if key not in self._prepared:
-                empty = description.agreement(self._fields(key))
-                self._prepared[key] = self._with_tracing(empty, key.collective, "no path, being empty", key)
-            return self._prepared[key]
+            if key not in self._agreements:
+                empty = description.agreement(self._preparer.fields(key))
+                self._agreements[key] = self._preparer.followed(empty, key.collective, "no path, being empty", key)
+            return self._agreements[key]
         with self._telling_peers_of_errors(key.collective):
             candidate, reason, _ = self.selector.choose(key)
-            self._chosen[key] = prepared = self._prepare(key, candidate, reason)
-        name = self._fields(key)["collective"] if key.own_fields else key.collective
+            self._chosen[key] = prepared = self._preparer.prepare(key, candidate, reason)
+        name = self._preparer.fields(key)["collective"] if key.own_fields else key.collective
         logger().info("%s of %s: %s, as %s", name, format_size(call.nbytes), candidate, reason)
         return prepared
-
-    def _prepare(self, key: CallKey, candidate: Candidate, reason: str = "") -> Prepared:
-        if (found := self._prepared.get((key, candidate, self.selector.programs))) is None:
-            prepared, plan = self.selector.prepare(key, candidate)
-            # Every rank plans for itself, so that no call waits for a plan to be sent. This makes sure that they agree.
-            found = description.described(prepared, self._fields(key, plan))
-            self._with_tracing(found, key.collective, str(candidate), key, candidate, reason)
-            if candidate.wire != EXACT and key.size_class == c.LEAST_NARROW_BYTES:
-                # This size class reaches below the least narrow message.
-                point(found, exact=self._prepare(key, candidate._replace(wire=EXACT)))
-            self._prepared[key, candidate, self.selector.programs] = found
-        return found
-
-    def _with_tracing(
-        self,
-        prepared: Prepared,
-        name: str,
-        path: str,
-        key: CallKey | None = None,
-        candidate: Candidate | None = None,
-        reason: str = "",
-    ) -> Prepared:
-        """Has a call counted and traced."""
-        members, fields = self.members, dict[str, object]()
-        if key:
-            fields = {"type": key.dtype.name} | ({"op": key.op} if key.collective.reduces else {})
-            own_fields = dict(key.own_fields)
-            fields |= {field: own_fields[field] for field in ("type", "op") if own_fields.get(field)}
-            name = str(own_fields.get("collective", name))
-            path += ", captured in a graph" * key.is_captured
-        if self._name:
-            fields["pair"] = list(members.global_ranks)
-        why = reason if candidate and candidate.is_nccl else None
-        kind = usage.Kind(members.global_ranks[members.native.first_local], self._name or str(name), path, why)
-        times = partial(self.selector.times_beside_nccl, key, candidate) if key and candidate else lambda: None
-        return usage.follow(prepared, kind, fields, times)
-
-    def _fields(self, key: CallKey, plan: str | None = None) -> dict[str, object]:
-        named = {"collective": "send and recv"} if self._name else {"collective": key.collective, "root": key.root}
-        return {
-            **named,
-            "type": key.dtype,
-            "op": key.collective.reduces and key.op,
-            "captured": key.is_captured,
-            "plan": plan,
-            **dict(key.own_fields),
-        }
 
     def _forget(self) -> None:
         self._chosen.clear()
@@ -312,11 +261,11 @@ class Group:
     def _exchange_rows(self, call: Call) -> bytes:
         """In an all_to_all with counts, each rank knows only what it sends."""
         key = call.key._replace(size_class=_native.COUNTS_EXCHANGE, is_captured=False)
-        if key not in self._prepared:
-            self._prepared[key] = description.agreement(self._fields(key) | {"counts": "a list"})
+        if key not in self._agreements:
+            self._agreements[key] = description.agreement(self._preparer.fields(key) | {"counts": "a list"})
         if not key.own_fields:
-            self.dispatcher.remember(key.numbers(), False, self._prepared[key])
-        return self.dispatcher.exchange(self._prepared[key], call.shape, call.rows)
+            self.dispatcher.remember(key.numbers(), False, self._agreements[key])
+        return self.dispatcher.exchange(self._agreements[key], call.shape, call.rows)
 
     def _launch(self, prepared: Prepared, call: Call, regions: list[Region], kept: object, is_async: bool) -> int:
         flags = call.has_counts, is_async, call.key.is_captured

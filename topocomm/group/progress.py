@@ -31,10 +31,7 @@ class Progress:
         global_ranks: Sequence[int],
         buffers: Buffers,
         fail: Callable[[TopocommError], TopocommError],
-        defers: bool,
     ) -> None:
-        """With `defers`, the ranks launch their calls before they have compared them, so a mismatch is a failure."""
-        self._defers = defers
         self._state, self._global_ranks, self._buffers, self._fail = state, global_ranks, buffers, fail
         self._on_gpus = buffers.devices[0] is not None
         # The errors of asynchronous calls, which every `wait` raises, and those that nothing has raised yet.
@@ -115,7 +112,5 @@ class Progress:
                 return
             self._first_failed = self.dispatcher.first_failed
             for ticket, call, descriptions in self.dispatcher.take_mismatches():
-                self._mismatches[ticket] = description.mismatch(call, descriptions, self._global_ranks, self._defers)
-                if self._defers:
-                    self._mismatches[ticket], self._state.has_raised = self._fail(self._mismatches[ticket]), True
+                self._mismatches[ticket] = description.mismatch(call, descriptions, self._global_ranks, False)
                 self._unreported.add(ticket)

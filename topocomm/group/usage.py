@@ -1,16 +1,16 @@
-"""Counts this process's calls by their path, for traces and for the summary that TOPOCOMM_LOG=info prints at exit."""
+"""Counts this process's calls by their path, for the summary at its exit, which says whether topocomm has paid."""
 
 import atexit
-import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from topocomm.config import logger
-from topocomm.core.structs import point
-from topocomm.runtime.executor import Prepared
-from topocomm.text import counted, format_size
+from topocomm.text import counted, format_size, format_time
+
+CAPTURED = ", captured in a graph"
 
 
 class Kind(NamedTuple):
@@ -26,7 +26,9 @@ class Kind(NamedTuple):
 Times = Callable[[], tuple[float, float] | None]
 
 _counters: list[tuple[Kind, Any, Times]] = []
+_totals = defaultdict[Kind, Counter[str]](Counter)
 os.register_at_fork(after_in_child=_counters.clear)
+os.register_at_fork(after_in_child=_totals.clear)
 
 
 def count(kind: Kind, counter: Any, times: Times = lambda: None) -> None:
@@ -35,28 +37,47 @@ def count(kind: Kind, counter: Any, times: Times = lambda: None) -> None:
         _counters.append((kind, counter, times))
 
 
-def follow(prepared: Prepared, kind: Kind, fields: Mapping[str, object], times: Times = lambda: None) -> Prepared:
-    """Makes the C core count and trace a user's call. `fields` go into its events, beside the path."""
-    point(prepared, trace_fields=json.dumps({"path": kind.path, **fields})[1:-1].encode())
-    count(kind, prepared, times)
-    return prepared
+def add(kind: Kind, calls: int, nbytes: int, times: Times) -> None:
+    if calls:
+        _totals[kind].update(calls=calls, bytes=nbytes)
+        if seconds := times():
+            own, nccl = (round(calls * each * 1e9) for each in seconds)
+            _totals[kind].update(timed=calls, nanoseconds=own, nccl_nanoseconds=nccl)
+
+
+def take_summary(only_rank: int | None = None) -> str | None:
+    """Of the calls since the last one."""
+    for kind, counter, times in _counters:
+        add(kind, counter.calls, counter.bytes, times)
+        counter.calls = counter.bytes = 0
+    ranks = sorted({kind.rank for kind in _totals if only_rank in (None, kind.rank)})
+    lines = [f"rank {rank}: {line}" for rank in ranks for line in _lines(rank)]
+    _totals.clear()
+    return "\n  ".join(["Summary of calls:", *lines]) if lines else None
 
 
 @atexit.register
 def summarise() -> None:
-    """Logs the calls since the last summary."""
-    kinds: dict[Kind, list[tuple[int, int, tuple[float, float] | None]]] = {}
-    for kind, counter, times in _counters:
-        if counter.calls:
-            kinds.setdefault(kind, []).append((counter.calls, counter.bytes, times()))
-            counter.calls = counter.bytes = 0
-    lines = []
-    for kind, parts in sorted(kinds.items(), key=lambda item: (item[0].rank, -sum(each[1] for each in item[1]))):
-        calls, nbytes = sum(each[0] for each in parts), sum(each[1] for each in parts)
-        line = f"rank {kind.rank}: {kind.collective}: {counted(calls, 'call')}, {format_size(nbytes)}, by {kind.path}"
-        if timed := [(number, *times) for number, _, times in parts if times]:
-            ours, theirs = (sum(each[0] * each[column] for each in timed) for column in (1, 2))
-            line += f"; measured at {theirs / ours:.2f} times NCCL's speed for {sum(each[0] for each in timed)} of them"
-        lines.append(f"{line}, as {kind.why}" if kind.why else line)
-    if lines:
-        logger().info("Summary of calls:\n  %s", "\n  ".join(lines))
+    if summary := take_summary():
+        logger().info("%s", summary)
+
+
+def _lines(rank: int) -> Iterator[str]:
+    own = {kind: total for kind, total in _totals.items() if kind.rank == rank}
+    for kind, total in sorted(own.items(), key=lambda item: -item[1]["bytes"]):
+        line = f"{kind.collective}: {counted(total['calls'], 'call')}, {format_size(total['bytes'])}, by {kind.path}"
+        if total["timed"]:
+            line += f"; measured at {_gain(total):.2f} times NCCL's speed for {total['timed']} of them"
+        yield f"{line}, as {kind.why}" if kind.why else line
+    if (whole := sum(own.values(), Counter[str]()))["timed"]:
+        saved, usual = (whole["nccl_nanoseconds"] - whole["nanoseconds"]) / 1e9, whole["nccl_nanoseconds"] / 1e9
+        yield (
+            f"{'saved' if saved >= 0 else 'lost'} {format_time(abs(saved))} against NCCL's {format_time(usual)} for "
+            f"{counted(whole['timed'], 'call')}, as estimated from the stored measurements"
+        )
+    elif all(kind.why for kind in own):
+        yield "saved no time, as topocomm made none of these calls"
+
+
+def _gain(total: Counter[str]) -> float:
+    return total["nccl_nanoseconds"] / max(1, total["nanoseconds"])

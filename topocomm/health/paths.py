@@ -105,10 +105,12 @@ def allowed_paths(config: Config, machine: Topology, given: Circumstances, healt
         engine, notes = FUSED, ["CUDA_DEVICE_MAX_CONNECTIONS=1 is in force, so the copy engine is not used."]
     engines = tuple(each for each in given.engines if engine in ("auto", each) and health.is_usable(each))
     options = _nccl_options(config, machine, given, health)
-    no_nccl = _forbids_nccl(config) or given.obstacle_to_nccl or _risk_to_nccl(machine, given, health, options)
-    if not no_nccl and health.paths.get(NCCL, OK) != OK:
-        no_nccl = f"it {health.paths[NCCL]}"
-    return Paths(engines, no_nccl, tuple(notes), options)
+    fault = _risk_to_nccl(machine, given, health, options)
+    if not fault and health.paths.get(NCCL, OK) != OK:
+        fault = f"it {health.paths[NCCL]}"
+    no_nccl = _forbids_nccl(config) or given.obstacle_to_nccl or fault
+    is_untested = health.paths.get(NCCL, OK).outcome is Outcome.UNTESTED and not health.failed_links
+    return Paths(engines, no_nccl, tuple(notes), options, None if is_untested else fault)
 
 
 def warnings_about_nccl(machine: Topology, given: Circumstances, health: MachineHealth) -> Iterator[str]:

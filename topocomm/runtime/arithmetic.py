@@ -66,6 +66,11 @@ class Arithmetic(NamedTuple):
         """As core/table.h has it."""
         return WIRES.index(self.wire)
 
+    @property
+    def loop_name(self) -> str:
+        """As core/src/loops.h has it."""
+        return f"{self.scalar}_{self.combine}" + f"_{self.wire}" * bool(self.wire_number)
+
     def slice_bytes(self, items: int, itemsize: int) -> int:
         """What so many items take on the wire."""
         return _native.slice_bytes(self.wire_number, items, itemsize)

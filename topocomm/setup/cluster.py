@@ -12,7 +12,7 @@ from topocomm.bootstrap import launch_env
 from topocomm.bootstrap.base import Bootstrap
 from topocomm.bootstrap.network import NetworkBootstrap
 from topocomm.bootstrap.unix import UnixBootstrap
-from topocomm.config import Agreement, Config, Reach
+from topocomm.config import Config, Reach
 from topocomm.errors import ArgumentError, TopocommError
 from topocomm.group.group import Group, Members
 from topocomm.group.trace import Trace
@@ -64,7 +64,7 @@ def join(
             with on_machine:
                 return machine.join(on_machine, [device_of(on_machine)], topology, config)
         # The cluster compares the calls and traces them.
-        inner = replace(config, timeout=config.timeout + _GRACE_SECONDS, agreement=Agreement.AT_ONCE, trace_folder=None)
+        inner = replace(config, timeout=config.timeout + _GRACE_SECONDS, trace_folder=None)
         inner = replace(
             inner, sends_like_gloo=False, reach=Reach.MACHINE if config.reach is Reach.JOB else config.reach
         )

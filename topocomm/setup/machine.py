@@ -2,8 +2,6 @@
 
 import ctypes
 import math
-import weakref
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from topocomm import devices
 from topocomm.bootstrap.base import Bootstrap
 from topocomm.bootstrap.shared_state import HEADER_BYTES, SharedState
 from topocomm.bootstrap.unix import UnixBootstrap
-from topocomm.config import Agreement, Config, logger
+from topocomm.config import Config, logger
 from topocomm.core.structs import array_of, c, point
 from topocomm.errors import DeviceError, TopocommError
 from topocomm.group import description, replays
@@ -28,30 +25,28 @@ from topocomm.runtime.buffers import Buffers
 from topocomm.runtime.cuda import api
 from topocomm.runtime.cuda.buffers import GpuBuffers
 from topocomm.runtime.cuda.engines import GpuExecutor
-from topocomm.runtime.cuda.gpus import Gpus, most_channels
+from topocomm.runtime.cuda.gpus import Gpus
 from topocomm.runtime.cuda.nccl import NcclExecutor
+from topocomm.runtime.cuda.resources import Resources
 from topocomm.runtime.cuda.shared_memory import GpuMemory
-from topocomm.runtime.executor import COPY, FUSED, HOST, NCCL, Executor
+from topocomm.runtime.executor import FUSED, HOST, NCCL, Executor
 from topocomm.runtime.host import rounds
 from topocomm.runtime.host.heap import HostHeap
 from topocomm.runtime.host.tiles import TileExecutor
 from topocomm.schedule.placement import Placement
 from topocomm.schedule.staging import Staging
 from topocomm.setup import measuring, survey
-from topocomm.setup.proxies import proxy_configs
+from topocomm.setup.gpus import GpuRanks
 from topocomm.setup.survey import Setup
-from topocomm.topology.machine import Topology, without_peer_access
+from topocomm.topology.machine import Topology
 from topocomm.topology.sources import Source
 from topocomm.tuning import nccl_settings
 from topocomm.tuning.programs import Options, Programs
 from topocomm.tuning.selector import Paths, Selector
 
 _PAIR_CHANNELS = 8
-_LOG_BYTES = ctypes.sizeof(c.CallLog)
 # Serves every size of message that a receiver does not know beforehand.
 _ANY_LENGTH_CLASS = 512 << 10
-# The pairs whose kernels are launched before the other end has made its call.
-_unmatched_pairs = weakref.WeakSet[Group]()
 
 
 def join(
@@ -85,14 +80,9 @@ def trace_of(config: Config, rank: int, device: int | None, token: str, ranks: S
 def name_as_pair(native: Any, sender: int, receiver: int) -> None:
     """`sender` and `receiver` are ranks in the job."""
     # Two ranks must be able to send to each other first, so an asynchronous send cannot wait for its receiver.
-    native.queues_gpu_calls = native.agreement == c.AT_ONCE
+    native.queues_gpu_calls = True
     suffix = f" from rank {sender} to rank {receiver}"
     point(native, name=description.padded("recv" if native.first_local else "send"), name_suffix=suffix.encode())
-
-
-def _are_sends_over() -> bool:
-    """Otherwise, loading a kernel could wait for a receive whose sender is waiting for this rank."""
-    return all(not pair.dispatcher.is_open or pair.dispatcher.is_idle() for pair in list(_unmatched_pairs))
 
 
 class MachineWorld(World):
@@ -110,7 +100,6 @@ class MachineWorld(World):
         )
         self._local = {bootstrap.rank + position: each for position, each in enumerate(found.ordinals)}
         config, state = found.config, SharedState(bootstrap)
-        self._defers = config.agreement is Agreement.DEFERRED and self._has_peers
         state.set_timeout(config.timeout)
         super().__init__(config, state, None)
         try:
@@ -269,97 +258,39 @@ class GpuWorld(MachineWorld):
 
     def _map(self, bootstrap: Bootstrap) -> None:
         replays.free_leftovers()
-        self._gpus = list[Gpus]()
-        self._ordinals = own = {rank: ordinal or 0 for rank, ordinal in self._local.items()}
-        max_channels = self.config.max_blocks and self.config.max_blocks // max(Counter(own.values()).values())
-        self._memory = memory = GpuMemory(self.state, own, self._size, self._placement.hosts, self.config.only_sends)
-        # Those of all the ranks, and then two for each sender and receiver.
-        self._logs_offset = self.state.reserve((self._size + 2 * self._size**2) * _LOG_BYTES * self._defers)
+        self._gpus, ordinals = list[Gpus](), {rank: ordinal or 0 for rank, ordinal in self._local.items()}
+        self._ranks = ranks = GpuRanks(
+            bootstrap, self.setup, self.state, ordinals, self._global_ranks, Resources(), has_sends=self._has_peers
+        )
+        self._memory = ranks.memory
         self.state.map()
-        with api.guarded("setting up"):
-            heard = bootstrap.all_gather([memory.allocate().hex(), most_channels(list(own.values()))])
-            self._channels = min(max_channels or c.MAX_CHANNELS, *(channels for _, channels in heard))
-            others = (rank for rank in range(bootstrap.size) if rank != bootstrap.rank)
-            problems = [(rank, self._open(memory, rank, heard[rank][0])) for rank in others]
-        gpus, refused = self._placement.gpus, []
-        for rank, found in enumerate(bootstrap.all_gather([each for each in problems if each[1]])):
-            for other, text in found:
-                if gpus[rank] == gpus[other]:
-                    names = f"{self._global_ranks[other]} and {self._global_ranks[rank]}"
-                    raise bootstrap.unanimous(DeviceError(f"Ranks {names} share a GPU, but not its memory: {text}"))
-                logger().info(
-                    "Rank %d cannot access rank %d's GPU: %s", self._global_ranks[rank], self._global_ranks[other], text
-                )
-                refused.append((gpus[rank], gpus[other]))
-        self._placement = replace(self._placement, topology=without_peer_access(self._placement.topology, refused))
-
-    def _native(self, ranks: Sequence[int], offset: int) -> Any:
-        assert self._memory is not None
-        native = super()._native(ranks, offset)
-        native.orders_replays = self.config.orders_replays
-        if self._defers:
-            native.agreement = c.DEFERRED
-            first = 0 if offset == self._offset else self._size + 2 * (ranks[0] * self._size + ranks[1])
-            native.logs, native.is_watched = self.state.address + self._logs_offset + first * _LOG_BYTES, True
-        return native
-
-    def _new_pair(self, sender: int, receiver: int) -> Group:
-        pair = super()._new_pair(sender, receiver)
-        if self._defers:
-            _unmatched_pairs.add(pair)
-        return pair
+        ranks.connect(bootstrap)
+        self._placement = ranks.placement
 
     def _options(self) -> Options:
-        protocol = None if self.config.protocol == "auto" else Staging(self.config.protocol)
-        return Options(protocol, max(1, self._channels), self.setup.p2p_level, self.config.wire)
-
-    def _open(self, memory: GpuMemory, rank: int, handle: str) -> str | None:
-        """Opens another process's memory, if the plans may use it. Returns why that cannot be done, if so."""
-        own, device = next(iter(self._ordinals.items()))
-        if not self._placement.is_direct(own, rank):
-            return None
-        peer = devices.visible_ordinals().get(self.setup.peers[rank].bus_id, device)
-        if peer != device and not api.can_access(device, peer):
-            return "CUDA offers no peer access"
-        return memory.open(rank, bytes.fromhex(handle))
+        return self._ranks.options
 
     def _executors(self, native: Any, pair: tuple[int, int] | None) -> Mapping[str, Executor]:
-        assert self._memory is not None
-        memory, placement = self._memory, self._placement
-        local = dict(enumerate(self._ordinals.values(), native.first_local))
-        self._gpus.append(gpus := Gpus(memory.resources, local, native))
-        if pair:
-            with api.guarded("setting up"):
-                layout = memory.pair_layout(*pair, None if placement.is_direct(*pair) else placement.host(pair[1]))
-            # Several of these may run at once, and must all be resident.
-            channels = max(1, min(_PAIR_CHANNELS, self._channels // 2))
-            return {
-                FUSED: GpuExecutor(
-                    gpus, layout, {}, channels, [self._global_ranks[each] for each in pair], is_pair=True
-                )
-            }
-        first_rank = {placement.host(rank): rank for rank in reversed(range(self._size))}
-        layout, leaders = memory.layout(), {host: first_rank[host] for host in placement.hosts}
-        proxies = proxy_configs(layout, leaders, local, placement)
-        native.proxy_count, native.is_watched = len(proxies), self._has_peers
-        point(native, proxies=array_of(c.ProxyConfig, proxies))
-        self._nccl = NcclExecutor(gpus, self._size, self.config.timeout, self.config.nccl_takes_all)
-        return {
-            **dict.fromkeys(
-                (FUSED, COPY),
-                GpuExecutor(
-                    gpus, layout, leaders, max(1, self._channels), self._global_ranks, may_load=_are_sends_over
-                ),
-            ),
-            NCCL: self._nccl,
-        }
+        ranks, placement = self._ranks, self._placement
+        local = dict(enumerate(ranks.ordinals.values(), native.first_local))
+        self._gpus.append(gpus := Gpus(ranks.memory.resources, local, native))
+        native.orders_replays = self.config.orders_replays
+        if not pair:
+            native.is_watched, self._nccl = self._has_peers, NcclExecutor(gpus, self._size, self.config.timeout)
+            return {**ranks.engines(gpus, native), NCCL: self._nccl}
+        with api.guarded("setting up"):
+            layout = ranks.memory.pair_layout(*pair, None if placement.is_direct(*pair) else placement.host(pair[1]))
+        # Several of these may run at once, and must all be resident.
+        channels = max(1, min(_PAIR_CHANNELS, ranks.channels // 2))
+        names = [self._global_ranks[each] for each in pair]
+        return {FUSED: GpuExecutor(gpus, layout, {}, channels, names, is_pair=True)}
 
     def _start_nccl(self, bootstrap: Bootstrap, selector: Selector) -> None:
         """Now, as no call may wait for the other hosts, or start it during a capture."""
         assert self._nccl is not None
         no_nccl, options = selector.paths.no_nccl, selector.paths.nccl_options
         if not no_nccl and nccl_settings.was_wrong(selector.results, selector.nccl):
-            no_nccl = "it gave wrong results when it was measured. Run `topocomm doctor`, and then `topocomm tune`"
+            no_nccl = nccl_settings.WAS_WRONG
         if not no_nccl or (options.safe and selector.nccl.variant):
             # Even if only the job's own NCCL calls will have them.
             nccl_settings.apply(selector.nccl)
@@ -370,7 +301,7 @@ class GpuWorld(MachineWorld):
 
     def _members(self, native: Any, global_ranks: Sequence[int]) -> Members:
         assert self._memory is not None
-        buffers = GpuBuffers(list(self._ordinals.values()))
+        buffers = GpuBuffers(list(self._ranks.ordinals.values()))
         return replace(super()._members(native, global_ranks), buffers=buffers, open_block=self._memory.open_block)
 
     def _release(self, has_stopped: bool) -> None:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from topocomm.bootstrap.unix import UnixBootstrap
-from topocomm.config import Agreement
 from topocomm.errors import DeviceError
 from topocomm.health import child, peer_access
 from topocomm.setup import machine
@@ -24,7 +23,7 @@ def _work(request: dict[str, Any], report: child.Report) -> None:
     report(ready=True)
     has_own = wanted.bisects or any(agenda.lacks_own(known, each) for each in wanted.subjects)
     # Its graphs are on one stream, so they need no nodes that would slow the queued calls too.
-    config = replace(found.config, agreement=Agreement.AT_ONCE, orders_replays=False, only_sends=not has_own)
+    config = replace(found.config, orders_replays=False, only_nccl=not has_own)
     config = replace(config, algorithm="auto", tune_budget=0, trace_folder=None, timeout=child.START_SECONDS)
     paths = replace(found.paths, nccl_options=found.paths.nccl_options._replace(fixed=request["nccl"]))
     with UnixBootstrap(request["key"], rank, size, config.timeout) as bootstrap:

@@ -10,7 +10,7 @@ from typing import Any
 
 from topocomm import devices
 from topocomm.bootstrap.base import Bootstrap
-from topocomm.config import Agreement, Config, Reach, TreeSearch, has_one_work_queue, launches_block, logger, p2p_level
+from topocomm.config import Config, Reach, TreeSearch, has_one_work_queue, launches_block, logger, p2p_level
 from topocomm.devices import PeerInfo
 from topocomm.errors import ArgumentError, DeviceError, MismatchError
 from topocomm.health import check, known_links
@@ -60,13 +60,13 @@ class Setup:
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Setup":
         given, (document, gpus, is_one_memory) = fields["config"], fields["placement"]
-        named = {"search": TreeSearch(**given["search"]), "agreement": Agreement(given["agreement"])}
-        engines, no_nccl, overrides, options = fields["paths"]
+        named = {"search": TreeSearch(**given["search"]), "reach": Reach(given["reach"])}
+        engines, no_nccl, overrides, options, nccl_fault = fields["paths"]
         parsed = {
-            "config": Config(**given | named | {"reach": Reach(given["reach"])}),
+            "config": Config(**given | named),
             "peers": [PeerInfo(*each) for each in fields["peers"]],
             "placement": Placement(from_dict(document), tuple(gpus), is_one_memory=is_one_memory),
-            "paths": Paths(tuple(engines), no_nccl, tuple(overrides), NcclOptions(*options)),
+            "paths": Paths(tuple(engines), no_nccl, tuple(overrides), NcclOptions(*options), nccl_fault),
         }
         return cls(**{**fields, **parsed})
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ import platformdirs
 from topocomm import config
 from topocomm.documents import Field
 from topocomm.errors import ArgumentError
+from topocomm.files import replace_file
 from topocomm.version import VERSION
 
 Content = TypeVar("Content")
@@ -65,7 +65,7 @@ class Entry(Generic[Content]):
             try:
                 if self._is_newer:
                     raise OSError(0, "a later release has written it")
-                _replace(self.path, text)
+                replace_file(self.path, text.encode())
             except OSError as error:
                 _unsaved[self.path] = text
                 problem = f"{self.path} cannot be written: {error.strerror}. Set TOPOCOMM_CACHE_DIR to another folder."
@@ -107,14 +107,3 @@ def _locked(where: Path) -> Iterator[None]:
         with suppress(OSError, NotImplementedError):
             stack.enter_context(filelock.FileLock(where / "lock", _LOCK_SECONDS, mode=0o666, poll_interval=0.002))
         yield
-
-
-def _replace(path: Path, text: str) -> None:
-    # Not named after the process: containers that share a folder share their process ids too.
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(6)}")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    finally:
-        with suppress(OSError):
-            draft.unlink()

@@ -15,6 +15,7 @@ LEVEL, CHANNELS = "NCCL_P2P_LEVEL", "NCCL_MIN_NCHANNELS"
 KEY_SIZES = (16 << 10, 1 << 20, 32 << 20)
 # Settings win by this much on average. Two processes' times of one call differ by less than the loss that is allowed.
 _LEAST_MEAN_GAIN, _LEAST_GAIN = 1.05, 0.95
+WAS_WRONG = "it gave wrong results when it was measured. Run `topocomm doctor`, and then `topocomm tune`"
 
 
 class NcclOptions(NamedTuple):

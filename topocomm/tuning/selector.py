@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from topocomm.config import EXACT, logger
 from topocomm.errors import DeviceError
 from topocomm.planning.planner import SHAPES
@@ -37,6 +39,8 @@ class Paths:
     # What was switched off or forced, in words.
     overrides: tuple[str, ...] = ()
     nccl_options: NcclOptions = field(default_factory=NcclOptions)
+    # Why NCCL's results could be wrong, if so. It is then also the reason in `no_nccl`, unless that has another.
+    nccl_fault: str | None = None
 
 
 def key_of_sum(subject: Subject) -> CallKey:
@@ -166,14 +170,20 @@ class Selector:
                     candidate.algorithm, subject, [candidate.engine], candidate.wire
                 ).candidate
 
+    def measured_seconds(self, key: CallKey, candidate: Candidate) -> float | None:
+        """At this size, or on the line between the nearest size on each side."""
+        rows = choices.rows_around(self.results, Subject(key.collective, size_class(key.size_class)), self.nccl)
+        timings = [timing for row in rows if (timing := row.timing_of(candidate))]
+        if not rows or len(timings) < len(rows):
+            return None
+        seconds = [(key.is_captured and each.graph_seconds) or each.seconds for each in timings]
+        return float(np.interp(key.size_class, [row.nbytes for row in rows], seconds))
+
     def times_beside_nccl(self, key: CallKey, candidate: Candidate) -> tuple[float, float] | None:
-        """The measured seconds of a candidate and of NCCL untuned, at this very size."""
-        row, untuned = (
-            self.results.rows.get((key.collective, size_class(key.size_class))),
-            self.paths.nccl_options.untuned,
-        )
-        own, theirs = (row and row.timing_of(each) for each in (candidate, untuned))
-        return (own.seconds, theirs.seconds) if own and theirs and candidate != untuned else None
+        """The measured seconds of a candidate, and of NCCL: untuned, where that has been timed."""
+        rivals = (each for each in (self.paths.nccl_options.untuned, self.nccl) if each != candidate)
+        theirs = next(filter(None, (self.measured_seconds(key, each) for each in rivals)), None)
+        return (own, theirs) if theirs and (own := self.measured_seconds(key, candidate)) else None
 
     def best_by_model(self, subject: Subject) -> Candidate:
         """Of topocomm's own, for a float32 sum."""

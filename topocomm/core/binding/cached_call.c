@@ -211,7 +211,7 @@ static inline __attribute__((always_inline)) PyObject *call_in_turn(PyDispatcher
     r->key.is_async = is_async, r->counts = arguments[COUNTS], r->arrays = dense, r->rows = rows;
     Call *call = &r->call;
     call->prepared = forced, call->arrays = arrays, call->streams = streams, call->rows = rows;
-    call->is_async = is_async, call->is_forced = forced, call->is_captured = false, call->ready = NULL;
+    call->is_async = is_async, call->is_forced = forced, call->is_captured = false, call->ready = NULL, call->replays = NULL;
     const Attempt outcome = attempt(&reading, &result);
     for (int i = 0; i < 2 * local; i++) Py_XDECREF(objects[i]);
     if (outcome != DECLINED) return result;

@@ -2,33 +2,24 @@
 #include "binding.h"
 
 #include <linux/memfd.h>
-#include <linux/mempolicy.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
 #include "../src/libraries.h"
 #include "../src/loops.h"
+#include "../src/orders.h"
 #include "../src/rounding.h"
 #include "../src/streaming.h"
 
-static const NamedLoop *loops_for(const char *instruction_set) {
-#if defined(__x86_64__)
-    /* Every processor with AVX2 also has F16C. */
-    if (strcmp(instruction_set, "avx2") == 0 && __builtin_cpu_supports("avx2")) return avx2_loops;
-#endif
-    return strcmp(instruction_set, "baseline") == 0 ? baseline_loops : NULL;
-}
-
 static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
-    return loops_for("avx2") ? Py_BuildValue("(ss)", "avx2", "baseline") : Py_BuildValue("(s)", "baseline");
+    return find_loop("avx2", "u8_sum") ? Py_BuildValue("(ss)", "avx2", "baseline") : Py_BuildValue("(s)", "baseline");
 }
 
-static PyObject *find_loop(PyObject *Py_UNUSED(module), PyObject *arguments) {
+static PyObject *address_of_loop(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *instruction_set, *name;
     if (!PyArg_ParseTuple(arguments, "ss", &instruction_set, &name)) return NULL;
-    for (const NamedLoop *entry = loops_for(instruction_set); entry && entry->name; entry++)
-        if (strcmp(entry->name, name) == 0) return PyLong_FromVoidPtr((void *)entry->loop);
-    return PyErr_Format(PyExc_KeyError, "no loop %s for %s", name, instruction_set);
+    const Loop loop = find_loop(instruction_set, name);
+    return loop ? PyLong_FromVoidPtr((void *)loop) : PyErr_Format(PyExc_KeyError, "no loop %s for %s", name, instruction_set);
 }
 
 static PyObject *combine_rows(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -139,15 +130,14 @@ static PyObject *anonymous_file(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED
     return file < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(file);
 }
 
-static PyObject *prefer_numa_node(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    unsigned long long address, bytes;
-    unsigned long nodes[16] = {0};
-    const unsigned int word_bits = 8 * sizeof(long);
-    unsigned int node;
-    if (!PyArg_ParseTuple(arguments, "KKI", &address, &bytes, &node)) return NULL;
-    if (node >= 8 * sizeof(nodes)) Py_RETURN_FALSE;
-    nodes[node / word_bits] = 1UL << node % word_bits;
-    return PyBool_FromLong(syscall(SYS_mbind, address, bytes, MPOL_PREFERRED, nodes, 8 * sizeof(nodes), 0) == 0);
+static PyObject *carry_out_order(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Order *order;
+    PyObject *data;
+    if (!PyArg_ParseTuple(arguments, "KS", &order, &data)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    carry_out(order, PyBytes_AS_STRING(data));
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
 }
 
 static PyMethodDef methods[] = {
@@ -155,7 +145,7 @@ static PyMethodDef methods[] = {
     {"address_of", address_of, METH_O, NULL},
     {"read_dlpack", read_dlpack, METH_O, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
-    {"find_loop", find_loop, METH_VARARGS, NULL},
+    {"find_loop", address_of_loop, METH_VARARGS, NULL},
     {"combine", combine_rows, METH_VARARGS, NULL},
     {"size_class", size_class_of, METH_VARARGS, NULL},
     {"combine_narrow", combine_narrow, METH_VARARGS, NULL},
@@ -166,7 +156,7 @@ static PyMethodDef methods[] = {
     {"exchange_capture_mode", exchange_capture_mode, METH_O, NULL},
     {"remap", remap, METH_VARARGS, NULL},
     {"anonymous_file", anonymous_file, METH_NOARGS, NULL},
-    {"prefer_numa_node", prefer_numa_node, METH_VARARGS, NULL},
+    {"carry_out", carry_out_order, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -16,7 +16,7 @@ template <class T> struct Complex { T re, im; };
 typedef Complex<f32> c64;
 typedef Complex<f64> c128;
 
-// CuPy compiles with -ftz=true. Inline PTX keeps subnormals and is never fused, so the bits are the host's.
+// The kernels are compiled with -ftz=true. Inline PTX keeps subnormals and is never fused, so the bits are the host's.
 #define ROUNDED(name, instruction)                                                                   \
     __device__ inline f32 name(f32 a, f32 b) {                                                       \
         asm(instruction ".rn.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));                           \

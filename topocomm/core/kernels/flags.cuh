@@ -56,6 +56,11 @@ struct Deadline {
     }
 };
 
+// One thread of a launch calls this. No two replays of a graph overlap, so it needs no atomic, which PCIe may lack.
+__device__ inline void count_replay(const Control &control) {
+    if (volatile u64 *replays = control.replays) *replays = *replays + 1;
+}
+
 // After a failure a rank must send nothing more: that would let its peers go on with what it never sent. A rank also
 // counts as failed once it is closed, and then nothing has set the abort word yet.
 __device__ inline void stay_failed(const Control &control, KernelState *state) {

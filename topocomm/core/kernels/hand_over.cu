@@ -57,6 +57,7 @@ extern "C" __global__ void hand_over(const RunArguments launch) {
         if (failed) stay_failed(launch.control, &states[rank]);
         if (launch.ends_call) *(volatile u64 *)&states[rank].calls = call + 1;
     }
+    if (launch.ends_call && threadIdx.x == 0) count_replay(launch.control);
     const auto word = [&](int index) { return launch.spilled_words ? launch.spilled_words[index] : launch.words[index]; };
     for (int rank = 0; failed && launch.ends_call && rank < launch.ranks; rank++)
         spoil(word(table_of(launch, rank)->output), word(launch.array_count + rank));

@@ -89,6 +89,7 @@ template <class Header> __device__ inline bool shake_hands(const Control &contro
     if (channel() == 0) {
         post_handshakes(control, with, count, counts.handshake());
         refresh_flags(rank.buffers, rank.half, counts.low_latency_calls + 1);
+        if (lane() == 0) count_replay(control);
     }
     return await_handshakes<false>(control, with, count, rank.late_handshake, counts.handshake());
 }

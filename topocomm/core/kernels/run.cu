@@ -201,6 +201,7 @@ __device__ inline void finish(const Control &control, u64 output, i64 output_len
         if (finished % FAILURE == channels()) {
             *(volatile u32 *)&state->finished_blocks = 0;
             *(volatile u64 *)&state->calls = call;
+            count_replay(control);
             if ((spoils = finished > FAILURE)) __threadfence(), stay_failed(control, state);
         }
     }

@@ -15,7 +15,7 @@ int64_t message_bytes(const Call *call, int collective, int itemsize, int ranks)
     int64_t rows = 0;
     for (int i = 0; i < call->segment_count; i++) rows += call->rows[i];
     const int64_t bytes = rows * call->row_length * itemsize;
-    return collective == 3 * EACH + EACH ? (bytes + ranks - 1) / ranks : bytes;
+    return collective == ALL_TO_ALL ? (bytes + ranks - 1) / ranks : bytes;
 }
 
 int64_t size_class(int64_t bytes, int64_t longest_segment_bytes) {

@@ -17,13 +17,13 @@ typedef struct {
     int64_t shape[SHOWN_AXES];
     uint64_t shape_hash; /* Of all but axis 0. */
     bool has_counts, is_async, is_captured;
-    bool is_forced;          /* It is being measured, and traces leave it out. */
-    bool is_deferred;        /* It is launched without waiting for the other hosts: see call_log.h. */
-    bool needs_launch_order; /* Once the ranks have agreed: whether any of them has a thread that launches sends. */
-    int64_t places[2];       /* Where peers find the first local rank's arrays, if all its arrays are in the heap; or -1. */
-    uint64_t ticket;         /* Counts this process's calls. */
-    double timeout;          /* In seconds: the communicator's, when the call was made. */
-    void **ready;            /* Of a call that is queued: for each GPU, an event of when its arrays are ready. */
+    bool is_forced;              /* It is being measured, and traces leave it out. */
+    bool needs_launch_order;     /* Once the ranks have agreed: whether any of them has a thread that launches sends. */
+    int64_t places[2];           /* Where peers find the first local rank's arrays, if all its arrays are in the heap; or -1. */
+    uint64_t ticket;             /* Counts this process's calls. */
+    double timeout;              /* In seconds: the communicator's, when the call was made. */
+    void **ready;                /* Of a call that is queued: for each GPU, an event of when its arrays are ready. */
+    unsigned long long *replays; /* As `Control` has it. */
 } Call;
 
 /* A call's message, cut up for its tables. */

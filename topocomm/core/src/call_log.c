@@ -53,23 +53,31 @@ static __attribute__((cold, noinline)) Outcome report_difference(Dispatcher *dis
     return DISAGREED;
 }
 
-static void fail_if_gone(Dispatcher *dispatcher, uint64_t number, const char *call) {
-    State *state = dispatcher->config->state;
+/* A bit for each process that has ended or closed the communicator. `cause` is ENDED unless all have closed it. */
+static uint64_t gone_processes(const State *state, int *cause) {
     uint64_t gone = 0, closed = 0;
     for (int process = 0; process < state->process_count; process++) {
         const bool is_gone = !is_alive(state, process) || !is_open(state, process);
         gone |= (uint64_t)is_gone << process, closed |= (uint64_t)!is_open(state, process) << process;
     }
+    *cause = gone & ~closed ? ENDED : LEFT;
+    return gone;
+}
+
+/* Returns those that are gone. */
+static uint64_t fail_if_gone(Dispatcher *dispatcher, uint64_t number, const char *call, int *cause) {
+    const uint64_t gone = gone_processes(dispatcher->config->state, cause);
     /* Read after that: a rank may make the call and leave at any moment. */
-    if ((gone &= absent_from(dispatcher, number))) fail(state, gone & ~closed ? ENDED : LEFT, gone, call, "");
+    const uint64_t missing = gone && number ? gone & absent_from(dispatcher, number) : 0;
+    if (missing) fail(dispatcher->config->state, *cause, missing, call, "");
+    return gone;
 }
 
-void look_for_ranks_that_left(Dispatcher *dispatcher) {
-    const uint64_t number = dispatcher->logged;
-    if (number) fail_if_gone(dispatcher, number, "On the GPUs");
+uint64_t look_for_ranks_that_left(Dispatcher *dispatcher, int *cause) {
+    return fail_if_gone(dispatcher, dispatcher->logged, "On the GPUs", cause);
 }
 
-static Outcome await_confirmed(Dispatcher *dispatcher, const Call *call, uint64_t number, Caller *caller) {
+static Outcome await_confirmed(Dispatcher *dispatcher, const Call *call, uint64_t number) {
     char name[NAME_BYTES];
     Outcome outcome = DONE;
     for (int64_t started = 0, polled = 0; outcome == DONE;) {
@@ -77,30 +85,28 @@ static Outcome await_confirmed(Dispatcher *dispatcher, const Call *call, uint64_
         if (outcome != DONE || dispatcher->confirmed >= number) break;
         const int64_t now = nanoseconds();
         if (!started) started = polled = now;
-        if (caller) caller->will_block(caller);
         now - started < YIELD_NANOSECONDS ? sched_yield() : nanosleep(&(struct timespec){0, SLEEP_NANOSECONDS}, NULL);
         if (now - polled < POLL_NANOSECONDS) continue;
-        polled = now, dispatcher->waiting_since = started;
-        const uint64_t absent = dispatcher->awaited = absent_from(dispatcher, number);
-        fail_if_gone(dispatcher, number, name_call(dispatcher, name));
+        polled = now;
+        const uint64_t absent = absent_from(dispatcher, number);
+        fail_if_gone(dispatcher, number, name_call(dispatcher, name), &(int){0});
         if (absent && (now - started) * 1e-9 > call->timeout) time_out(dispatcher, ABSENT, absent);
-        if (has_failed(dispatcher->config->state) || (caller && !caller->poll(caller, dispatcher))) outcome = FAILED;
+        if (has_failed(dispatcher->config->state)) outcome = FAILED;
     }
-    dispatcher->waiting_since = 0;
     return outcome;
 }
 
-Outcome log_call(Dispatcher *dispatcher, const Call *call, Caller *caller) {
+Outcome log_call(Dispatcher *dispatcher, const Call *call) {
     CallLog *own = &dispatcher->config->logs[dispatcher->config->first_local];
     const uint64_t number = dispatcher->calls;
     /* One more than this call's place needs: a rank that is still in a call may have yet to describe it. */
     if (number - dispatcher->confirmed >= LOGGED_CALLS) {
-        const Outcome outcome = await_confirmed(dispatcher, call, number - LOGGED_CALLS + 1, caller);
+        const Outcome outcome = await_confirmed(dispatcher, call, number - LOGGED_CALLS + 1);
         if (outcome != DONE) return outcome;
     }
     describe_call(call, &own->descriptions[number % LOGGED_CALLS]);
     const uint64_t hash = hash_of(call) >> (64 - LOG_NUMBER_SHIFT);
     __atomic_store_n(&own->words[number % LOGGED_CALLS], number << LOG_NUMBER_SHIFT | hash, __ATOMIC_SEQ_CST);
-    dispatcher->logged = number;
-    return await_confirmed(dispatcher, call, call->is_deferred ? 0 : number, caller);
+    atomic_store_explicit(&dispatcher->logged, own->latest = number, memory_order_release);
+    return await_confirmed(dispatcher, call, 0);
 }

@@ -2,13 +2,14 @@
  *
  * Each rank writes a hash of each call to its ring in shared memory, and then reads the others' rings. So the last rank
  * to make a call always sees whether all have made the same, and fails the communicator if not. The kernel of a rank
- * that was earlier then spoils its output, as its handshake fails. Calls that do wait for the others are logged too, and
- * afterwards use the call headers of peers.h. */
+ * that was earlier then spoils its output, as its handshake fails. */
 #pragma once
 
 #include "dispatcher.h"
 
-/* Logs the current call, and compares those that all have logged. It waits for the others unless the call `is_deferred`. */
-Outcome log_call(Dispatcher *dispatcher, const Call *call, Caller *caller);
-/* Fails the communicator if a rank has left without making this rank's latest call. Any thread may ask. */
-void look_for_ranks_that_left(Dispatcher *dispatcher);
+/* Logs the current call, and compares those that all have logged. It waits only for a rank that is a whole ring behind. */
+Outcome log_call(Dispatcher *dispatcher, const Call *call);
+/* Fails the communicator if a rank has left without making this rank's latest call. Any thread may ask.
+ *
+ * Returns a bit for each rank that has left, and the cause to give for them. */
+uint64_t look_for_ranks_that_left(Dispatcher *dispatcher, int *cause);

@@ -100,9 +100,7 @@ static bool launch_in_order(Dispatcher *dispatcher, const Call *call, const Prep
     return has_launched;
 }
 
-static Outcome launch_deferred(Dispatcher *dispatcher, Call *call, Caller *caller) {
-    if (caller) caller->will_block(caller);
-    if (call->prepared->kind == AGREE_ONLY) return DONE;
+static Outcome launch_deferred(Dispatcher *dispatcher, Call *call) {
     return order_side_streams(dispatcher, call) && launch_on_gpus(dispatcher, call, call->prepared) ? DONE : FAILED;
 }
 
@@ -114,7 +112,7 @@ static Outcome run_call(Dispatcher *dispatcher, Call *call, Caller *caller) {
     if (caller && is_on_host && (call->arrays[0].count + call->arrays[config->local_count].count) * prepared->itemsize >= LONG_BYTES)
         caller->will_block(caller);
 
-    if (call->is_deferred) return launch_deferred(dispatcher, call, caller);
+    if (config->agreement == DEFERRED) return launch_deferred(dispatcher, call);
     if (config->sole_size_class && !take_senders_length(dispatcher, call, caller)) return FAILED;
     if (prepared->kind != ROUNDS) announce(dispatcher, call, 0);
     /* Now, while the announcements travel. It is harmless if the ranks disagree. */
@@ -131,13 +129,13 @@ static Outcome run_call(Dispatcher *dispatcher, Call *call, Caller *caller) {
     return dispatcher->hooks->enqueue(dispatcher, call, NULL) ? DONE : FAILED;
 }
 
-static Outcome begin_call(Dispatcher *dispatcher, Call *call, Caller *caller) {
+static Outcome begin_call(Dispatcher *dispatcher, Call *call) {
     const GroupConfig *config = dispatcher->config;
     call->needs_launch_order = config->gpu_count && config->call_headers && launches_sends();
     dispatcher->calls++;
     dispatcher->call_name = call->prepared->name, dispatcher->timeout = call->timeout;
     if (has_failed(config->state)) return FAILED;
-    return config->agreement == DEFERRED ? log_call(dispatcher, call, caller) : DONE;
+    return config->agreement == DEFERRED ? log_call(dispatcher, call) : DONE;
 }
 
 /* The names are padded to their full length, so that copying them takes a few moves. */
@@ -145,7 +143,7 @@ static void count_call(const Dispatcher *dispatcher, const Call *call) {
     const GroupConfig *config = dispatcher->config;
     Prepared *prepared = (Prepared *)call->prepared;
     LastCall *last = config->state->last_call;
-    last->number = dispatcher->calls + 1, last->bytes = message_bytes(call, prepared->collective, prepared->itemsize, config->size);
+    last->number = dispatcher->calls + 1, last->bytes = bytes_of_call(dispatcher, call);
     memcpy(last->name, config->name ? config->name : prepared->name, LABEL_BYTES);
     memcpy(last->group, config->label, LABEL_BYTES);
     prepared->calls++, prepared->bytes += last->bytes;
@@ -167,7 +165,7 @@ static Outcome make_call(Dispatcher *dispatcher, Call *call, Caller *caller) {
     if (is_users) count_call(dispatcher, call);
     const int64_t started = is_traced ? nanoseconds() : 0;
     const uint64_t callers = use_default_rounding();
-    Outcome outcome = begin_call(dispatcher, call, caller);
+    Outcome outcome = begin_call(dispatcher, call);
     if (outcome == DONE) outcome = run_call(dispatcher, call, caller);
     restore_rounding(callers);
     if (is_traced) trace_call(dispatcher->config, call, dispatcher->calls, started, outcome == DISAGREED, outcome == FAILED);
@@ -213,12 +211,12 @@ bool await_launch(Dispatcher *dispatcher, uint64_t ticket, double seconds, Calle
         if (!started) started = polled = nanoseconds();
         const double left = seconds * 1e9 - (nanoseconds() - started);
         if (left <= 0) return false;
-        caller->will_block(caller);
+        if (caller) caller->will_block(caller);
         dispatcher->queue_waiters++;
         queue_wait(queue, finished, fmin(left, POLL_NANOSECONDS));
         dispatcher->queue_waiters--;
         if (nanoseconds() - polled < POLL_NANOSECONDS) continue;
-        if (!caller->poll(caller, dispatcher)) return false;
+        if (caller && !caller->poll(caller, dispatcher)) return false;
         polled = nanoseconds();
     }
 }
@@ -230,23 +228,25 @@ static bool await_queue(Dispatcher *dispatcher, Caller *caller) {
 
 Outcome dispatch(Dispatcher *dispatcher, Call *call, Caller *caller) {
     const GroupConfig *config = dispatcher->config;
-    if (call->prepared->exact &&
-        message_bytes(call, call->prepared->collective, call->prepared->itemsize, config->size) < LEAST_NARROW_BYTES)
-        call->prepared = call->prepared->exact;
+    call->prepared = prepared_for(dispatcher, call);
     /* On GPUs a collective only waits for the other hosts, which is not worth a thread. */
     const bool is_queued =
         call->is_async && !call->is_captured && (!config->gpu_count || config->queues_gpu_calls || call->prepared->kind == AGREE_ONLY);
     if (!is_queued && !await_queue(dispatcher, caller)) return give_up(dispatcher);
     call->ticket = ++dispatcher->issued, call->timeout = config->state->timeout;
-    /* A graph's replays are in no log, so the ranks must agree on a call before it is captured. */
-    call->is_deferred = config->agreement == DEFERRED && !call->is_captured && !call->is_forced && call->segment_count;
     return is_queued ? queue_call(dispatcher, call) : make_call(dispatcher, call, caller);
+}
+
+Outcome follow_call(Dispatcher *dispatcher, Call *call, bool is_collective) {
+    call->ticket = dispatcher->issued, call->timeout = dispatcher->config->state->timeout;
+    count_call(dispatcher, call);
+    return is_collective ? begin_call(dispatcher, call) : has_failed(dispatcher->config->state) ? FAILED : DONE;
 }
 
 Outcome exchange(Dispatcher *dispatcher, Call *call, const void *own, int64_t bytes, void *every, Caller *caller) {
     if (!await_queue(dispatcher, caller)) return give_up(dispatcher);
-    call->ticket = ++dispatcher->issued, call->timeout = dispatcher->config->state->timeout, call->is_deferred = false;
-    const Outcome outcome = begin_call(dispatcher, call, caller);
+    call->ticket = ++dispatcher->issued, call->timeout = dispatcher->config->state->timeout;
+    const Outcome outcome = begin_call(dispatcher, call);
     return end_call(dispatcher, call, outcome == DONE ? agree_and_gather(dispatcher, call, own, bytes, every, caller) : outcome);
 }
 

@@ -77,6 +77,17 @@ bool open_dispatcher(Dispatcher *dispatcher);
 /* False if a thread is still at work after so long. Nothing that the dispatcher uses may then be freed. */
 bool close_dispatcher(Dispatcher *dispatcher, int64_t nanoseconds);
 
+static inline int64_t bytes_of_call(const Dispatcher *dispatcher, const Call *call) {
+    return message_bytes(call, call->prepared->collective, call->prepared->itemsize, dispatcher->config->size);
+}
+
+/* The call's own, unless that has a narrow wire and the message is too short for one. */
+static inline const Prepared *prepared_for(const Dispatcher *dispatcher, const Call *call) {
+    return call->prepared->exact && bytes_of_call(dispatcher, call) < LEAST_NARROW_BYTES ? call->prepared->exact : call->prepared;
+}
+
+/* Counts a call that is FORWARDED, and logs it if it is a collective. */
+Outcome follow_call(Dispatcher *dispatcher, Call *call, bool is_collective);
 /* Makes the call, or queues a copy of it. */
 Outcome dispatch(Dispatcher *dispatcher, Call *call, Caller *caller);
 /* A call that gives every rank the bytes of each, in order with the others. */

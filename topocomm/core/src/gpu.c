@@ -25,7 +25,8 @@ static int switch_to(Context *context, void *wanted) { return context->now == wa
 static bool restore_context(const Dispatcher *dispatcher, Context *context, int error) {
     const char *name = NULL;
     switch_to(context, context->before);
-    if (error > 0) {
+    /* The driver closes down while a process exits, which harms no other rank. */
+    if (error > 0 && error != CU_DEINITIALIZED) {
         driver.error_name(error, &name);
         fail(dispatcher->config->state, CUDA_FAILED, 1ULL << dispatcher->config->state->process, "", name ? name : "unknown");
     }
@@ -135,6 +136,7 @@ static int launch_kernels(Dispatcher *dispatcher, const Call *call, const Prepar
             if (part == 0) TRY(begin_on_stream(dispatcher, call, prepared, g, &uses[g]));
             if (part == 0 && !is_short) TRY(fill_arguments(dispatcher, call, prepared, &pipeline, g, uses[g].stream, &arguments[g]));
             arguments[g].job = job, arguments[g].part = part;
+            if (part && prepared->low_latency_blocks) arguments[g].control.replays = NULL;
             const int blocks = prepared->low_latency_blocks ? prepared->low_latency_blocks : prepared->channels;
             if (prepared->kind == COPIES) {
                 if (part == 0)

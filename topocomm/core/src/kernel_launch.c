@@ -46,7 +46,8 @@ int upload_tables(const Gpu *gpu, Launch *launch, void *stream) {
 /* The number of the call tells two captures apart that are otherwise alike. */
 Control control_of(const Dispatcher *dispatcher, const Call *call, int g) {
     const GroupConfig *config = dispatcher->config;
-    return (Control){config->gpus[g].states, config->state->abort_on_gpus, kernel_timeout(call), hash_of(call) + dispatcher->calls};
+    return (Control){config->gpus[g].states, config->state->abort_on_gpus, kernel_timeout(call), hash_of(call) + dispatcher->calls,
+                     call->replays};
 }
 
 int fill_arguments(Dispatcher *dispatcher, const Call *call, const Prepared *prepared, const Pipeline *pipeline, int g, void *stream,

@@ -1,3 +1,4 @@
+#define _GNU_SOURCE
 #include "libraries.h"
 
 #include <dlfcn.h>
@@ -8,8 +9,10 @@ struct Nccl nccl;
 /* `names` are in the order of the structure's fields. */
 static bool load(const char *library, const char *const *names, void **functions, size_t count) {
     void *handle = dlopen(library, RTLD_NOW);
+    /* Not by this file's own reference to dlsym, which topocomm's NCCL library redirects. */
+    void *(*look_up)(void *, const char *) = dlsym(RTLD_DEFAULT, "dlsym");
     bool has_all = handle;
-    for (size_t i = 0; handle && i < count; i++) has_all &= (functions[i] = dlsym(handle, names[i])) != NULL;
+    for (size_t i = 0; handle && i < count; i++) has_all &= (functions[i] = look_up(handle, names[i])) != NULL;
     return has_all;
 }
 
@@ -36,7 +39,23 @@ bool load_driver(void) {
                                                                       "cuGraphAddDependencies",
                                                                       "cuStreamUpdateCaptureDependencies",
                                                                       "cuUserObjectCreate",
-                                                                      "cuGraphRetainUserObject"};
+                                                                      "cuGraphRetainUserObject",
+                                                                      "cuInit",
+                                                                      "cuDevicePrimaryCtxRetain",
+                                                                      "cuCtxGetDevice",
+                                                                      "cuDeviceGetPCIBusId",
+                                                                      "cuMemAlloc_v2",
+                                                                      "cuMemFree_v2",
+                                                                      "cuMemsetD8Async",
+                                                                      "cuMemHostRegister_v2",
+                                                                      "cuMemHostGetDevicePointer_v2",
+                                                                      "cuMemHostUnregister",
+                                                                      "cuIpcGetMemHandle",
+                                                                      "cuIpcOpenMemHandle_v2",
+                                                                      "cuIpcCloseMemHandle",
+                                                                      "cuCtxEnablePeerAccess",
+                                                                      "cuModuleLoadData",
+                                                                      "cuModuleGetFunction"};
     static bool is_loaded;
     return is_loaded || (is_loaded = load("libcuda.so.1", names, (void **)&driver, sizeof names / sizeof *names));
 }

@@ -6,6 +6,14 @@
 
 /* From cuda.h. */
 enum { CU_OUT_OF_MEMORY = 2, CU_NOT_READY = 600, CU_EVENT_DISABLE_TIMING = 2, CU_CAPTURE_RELAXED = 2, CU_STREAM_NON_BLOCKING = 1 };
+enum {
+    CU_INVALID_VALUE = 1,
+    CU_NOT_INITIALIZED = 3,
+    CU_DEINITIALIZED = 4,
+    CU_INVALID_DEVICE = 101,
+    CU_PORTABLE_AND_MAPPED = 3,
+    CU_LAZY_PEER_ACCESS = 1
+};
 enum { CU_DEPENDENT_LAUNCH = 6, CU_MEM_SYNC_DOMAIN = 10, CU_REMOTE_DOMAIN = 1 };
 enum { CU_ADD_DEPENDENCIES = 0, CU_NO_DESTRUCTOR_SYNC = 1, CU_USER_OBJECT_MOVE = 1 };
 #define CU_STREAM_LEGACY ((void *)1)
@@ -21,6 +29,10 @@ typedef struct {
     const LaunchAttribute *attributes;
     unsigned attribute_count;
 } LaunchConfig;
+
+typedef struct {
+    char bytes[64];
+} IpcHandle;
 
 #define TRY(call)                  \
     do {                           \
@@ -51,6 +63,22 @@ extern struct Driver {
     int (*update_dependencies)(void *stream, void **nodes, size_t count, unsigned flags);
     int (*create_user_object)(void **object, void *data, void (*destroy)(void *), unsigned references, unsigned flags);
     int (*retain_user_object)(void *graph, void *object, unsigned references, unsigned flags);
+    int (*init)(unsigned flags);
+    int (*retain_context)(void **context, int device);
+    int (*get_device)(int *device);
+    int (*bus_id)(char *text, int length, int device);
+    int (*allocate)(void **address, size_t bytes);
+    int (*free)(void *address);
+    int (*fill)(void *address, unsigned char byte, size_t bytes, void *stream);
+    int (*pin)(void *address, size_t bytes, unsigned flags);
+    int (*pinned_address)(void **on_gpus, void *address, unsigned flags);
+    int (*unpin)(void *address);
+    int (*export_memory)(IpcHandle *handle, void *address);
+    int (*import_memory)(void **address, IpcHandle handle, unsigned flags);
+    int (*end_import)(void *address);
+    int (*enable_peer)(void *context, unsigned flags);
+    int (*load_module)(void **module, const void *code);
+    int (*get_function)(void **function, void *module, const char *name);
 } driver;
 
 extern struct Nccl {
@@ -68,6 +96,6 @@ extern struct Nccl {
     const char *(*error_text)(int error);
 } nccl;
 
-/* CuPy has loaded both already, so these find the very libraries that it uses. */
+/* The program has loaded both already, so these find the very libraries that it uses. */
 bool load_driver(void);
 bool load_nccl(void);

@@ -30,3 +30,13 @@ void combine(Loop loop, const Reduction *reduction, size_t bytes) {
     else
         copy_from(reduction, 0, bytes);
 }
+
+Loop find_loop(const char *instruction_set, const char *name) {
+    const NamedLoop *entry = strcmp(instruction_set, "baseline") == 0 ? baseline_loops : NULL;
+#if defined(__x86_64__)
+    /* Every processor with AVX2 also has F16C. */
+    if (strcmp(instruction_set, "avx2") == 0 && __builtin_cpu_supports("avx2")) entry = avx2_loops;
+#endif
+    while (entry && entry->name && strcmp(entry->name, name)) entry++;
+    return entry ? entry->loop : NULL;
+}

@@ -44,6 +44,9 @@ typedef struct {
     Loop loop;
 } NamedLoop;
 
+/* Null if there is none of that name, or the processor lacks the instruction set. */
+Loop find_loop(const char *instruction_set, const char *name);
+
 /* Each table ends with a null name. */
 extern const NamedLoop baseline_loops[];
 #if defined(__x86_64__)

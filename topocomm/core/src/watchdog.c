@@ -12,6 +12,7 @@
 enum { PERIOD_NANOSECONDS = 100000000, NCCL_IN_PROGRESS = 7 };
 /* After this, the thread that is in NCCL is taken to be stuck there. */
 static const int64_t ENQUEUE_NANOSECONDS = 2000000000;
+static const int64_t DESERTED_NANOSECONDS = 2000000000;
 
 typedef struct Watchdog {
     QueuedTask task;
@@ -29,6 +30,18 @@ static void look_for_dead_ranks(State *state) {
     for (int process = 0; process < state->process_count; process++)
         lost |= (uint64_t)(!is_alive(state, process) && is_open(state, process)) << process;
     if (lost) fail(state, ENDED, lost, "On the GPUs", "");
+}
+
+/* As with NCCL, a rank may end without a word once its calls are done. The others' kernels are then about to end too. */
+static void look_for_deserters(Watchdog *watchdog) {
+    Dispatcher *dispatcher = watchdog->dispatcher;
+    int cause;
+    const uint64_t gone = look_for_ranks_that_left(dispatcher, &cause);
+    const int64_t now = nanoseconds();
+    if (!gone || (first_running_ticket(dispatcher) == UINT64_MAX && !are_graphs_running(dispatcher)))
+        watchdog->deserted_since = 0;
+    else if (now - (watchdog->deserted_since ?: (watchdog->deserted_since = now)) > DESERTED_NANOSECONDS)
+        fail(dispatcher->config->state, cause, gone, "On the GPUs", "");
 }
 
 /* The caller may be waiting in CUDA, and would go on with whatever its arrays then hold. */
@@ -74,8 +87,7 @@ static void watch(QueuedTask *task) {
     driver.exchange_capture_mode(&(int){CU_CAPTURE_RELAXED});
     bool has_told = false;
     while (!watchdog->thread.is_stopping && !(has_failed(config->state) && watchdog->has_nccl)) {
-        look_for_dead_ranks(config->state);
-        if (config->agreement == DEFERRED) look_for_ranks_that_left(watchdog->dispatcher);
+        config->agreement == DEFERRED ? look_for_deserters(watchdog) : look_for_dead_ranks(config->state);
         if (watchdog->has_nccl) has_told |= look_at_nccl(watchdog);
         if (!has_failed(config->state) || !watchdog->has_nccl) queue_sleep(&watchdog->thread, PERIOD_NANOSECONDS);
     }

@@ -36,17 +36,13 @@ class Backend(Router):
             operations = how
         elif tensor.is_sparse:
             is_sum = how.op in ("sum", "avg") and how.factor is None and len(tensors) == 1
-            # On a GPU it needs the lengths on the host, so it runs on the caller's stream.
-            operations, is_async = (
-                [SparseSum(tensor, how)] if is_sum else "it is sparse",
-                is_async and not tensor.is_cuda,
-            )
+            operations = [SparseSum(tensor, how)] if is_sum else "it is sparse"
         elif len(tensors) == 1:
             operations = [Operation(base.ALL_REDUCE, how, tensors, tensors)]
         else:
             operations = (
                 SEVERAL
-                if tensor.is_cuda or how.op == "avg"
+                if how.op == "avg"
                 else [MultiTensorOperation(Operation(base.ALL_REDUCE, how, own := [tensor], own), tensors)]
             )
         is_average = not isinstance(how, str) and how.op == "avg"
@@ -75,11 +71,7 @@ class Backend(Router):
         operations: OperationsOrReason = [self._operations.broadcast(tensors, root)]
         if len(tensors) > 1:
             own = [tensors[checked_root(position, len(tensors), "rootTensor")]]
-            operations = (
-                SEVERAL
-                if own[0].is_cuda
-                else [MultiTensorOperation(Operation(base.BROADCAST, COPY, own, own, root), tensors)]
-            )
+            operations = [MultiTensorOperation(Operation(base.BROADCAST, COPY, own, own, root), tensors)]
         return self._run("broadcast", operations, tensors, tensors, is_async, timeout)
 
     def all_gather(
@@ -89,9 +81,7 @@ class Backend(Router):
         operations: OperationsOrReason = (
             [self._operations.all_gather(outputs[0], inputs[0], True)] if is_one else SEVERAL
         )
-        return self._run(
-            "all_gather", operations, inputs, _joined(outputs), is_async, timeout, gloo_copies=True, nccl_copies=True
-        )
+        return self._run("all_gather", operations, inputs, _joined(outputs), is_async, timeout, gloo_copies=True)
 
     def all_gather_coalesced(self, outputs: Lists, inputs: Tensors, _: Any, is_async: bool = True) -> Work | None:
         """`outputs` has a list for each rank."""

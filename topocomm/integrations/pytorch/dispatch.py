@@ -18,6 +18,7 @@ from topocomm.integrations.pytorch import cpp_objects, futures, profiling
 from topocomm.integrations.pytorch.backend import Backend
 from topocomm.integrations.pytorch.dynamo import untraced
 from topocomm.integrations.pytorch.errors import for_torch
+from topocomm.integrations.pytorch.host import CPU
 from topocomm.integrations.pytorch.work import COMPLETED, held_works, hold, release_finished
 
 # The process groups that topocomm serves.
@@ -50,15 +51,10 @@ _METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _DeviceTypes(dict[int, str | None]):
-    """The type of a call's tensors, by the bits of its dispatch keys."""
-
-    def __missing__(self, bits: int) -> str | None:
-        key = (torch._C.DispatchKeySet.from_raw_repr(bits) & _BELOW).highestPriorityTypeId().name
-        return self.setdefault(bits, next((each for each in ("cpu", "cuda") if key.endswith(each.upper())), None))
-
-
-_device_types = _DeviceTypes()
+@functools.cache
+def _is_on_cpu(bits: int) -> bool:
+    """By the bits of a call's dispatch keys."""
+    return bool((torch._C.DispatchKeySet.from_raw_repr(bits) & _BELOW).highestPriorityTypeId().name.endswith("CPU"))
 
 
 @functools.cache
@@ -98,10 +94,12 @@ def _kernel(operator: Any, method: Callable[..., Any]) -> Callable[..., Any]:
         if held_works:
             release_finished()
         try:
-            is_served = backend is not None and _device_types[keys.raw_repr()] in backend.served
+            is_served = backend is not None and _is_on_cpu(keys.raw_repr())
             work = method(backend, *arguments[:count]) if is_served else None
         except TopocommError as error:
             raise for_torch(error) from error
+        if backend is not None and not is_served:
+            backend.note_other_device()
         if work is None:
             return operator.redispatch(keys & _BELOW, *arguments)
         if work is COMPLETED:
@@ -156,16 +154,7 @@ def _wrap_all_reduce() -> None:
         torch._C._dispatch_keys,
         torch._C._dispatch_tls_local_include_set,
     )
-    usual = {
-        "CPU",
-        "CUDA",
-        "ADInplaceOrView",
-        "AutogradCPU",
-        "AutogradCUDA",
-        "AutocastCPU",
-        "AutocastCUDA",
-        "BackendSelect",
-    }
+    usual = {"CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU", "BackendSelect"}
 
     @functools.cache
     def is_usual(bits: int) -> bool:
@@ -209,7 +198,7 @@ def _close(backend: Backend, original: Callable[[], None], wait: bool) -> None:
 
 
 def _split(backend: Backend, original: Callable[..., Any], ranks: list[int], *arguments: Any, **keywords: Any) -> Any:
-    if (part := original(ranks, *arguments, **keywords)) is not None:
+    if (part := original(ranks, *arguments, **keywords)) is not None and CPU in part._device_types:
         BACKENDS[part] = backend.for_subgroup(part, ranks)
     return part
 

@@ -1,7 +1,7 @@
 """Puts topocomm between a script and the back end that it names.
 
 Every process group is made by one function of torch's. This lets that make the group with its original back end, which
-stays as the fall-back, and then has topocomm take the group's calls. Nothing heavy is imported until then.
+stays as the fall-back, and then has topocomm take the calls on CPU tensors. Nothing heavy is imported until then.
 """
 
 import atexit
@@ -13,9 +13,9 @@ from typing import Any
 
 from topocomm import config
 from topocomm.errors import ArgumentError
+from topocomm.integrations.nccl import library
 
 NAME = "topocomm"
-_REPLACED = ("gloo", "nccl", "nccl2", "nccl-lazy", "nccl-legacy")
 _OLDEST_TORCH = "2.8"
 
 # Closing the groups. One handler runs them, registered early, so that it comes after those of the script.
@@ -45,12 +45,22 @@ def install() -> None:
     def make_ours(*arguments: Any, **keywords: Any) -> Any:
         given = signature.bind(*arguments, **keywords).arguments
         asked = str(given["backend"]).lower()
-        original, devices = _translate(asked, dist)
-        if not devices:
+        original, takes_cpu = _translate(asked, dist)
+        if "nccl" in original and (NAME in asked or _is_switched_on()):
+            _stand_in_front_of_nccl()
+        if not takes_cpu and NAME not in asked:
             return make(*arguments, **keywords)
-        from topocomm.integrations.pytorch import start
+        given["backend"] = dist.Backend(original)
+        if takes_cpu:
+            from topocomm.integrations.pytorch import start
 
-        return start.make_group(make, {**given, "backend": dist.Backend(original)}, asked, devices)
+            made = start.make_group(make, given, asked)
+        else:
+            made = make(**given)
+        if NAME in asked and made[0] in (known := c10d._world.pg_map):
+            # Scripts compare this with the name that they gave, and subgroups inherit it.
+            known[made[0]] = dist.Backend(asked), known[made[0]][1]
+        return made
 
     c10d._new_process_group_helper = make_ours
     atexit.register(_exit)
@@ -60,24 +70,36 @@ def install() -> None:
     dist.Backend.backend_capability[NAME] = ["cpu", "cuda"]
 
 
-def _translate(asked: str, dist: Any) -> tuple[str, frozenset[str]]:
-    """The back end to make beneath, and the types of device that topocomm takes from it."""
+def _translate(asked: str, dist: Any) -> tuple[str, bool]:
+    """The back end to make beneath, and whether topocomm takes the CPU tensors from it."""
     has_nccl = dist.is_nccl_available() and sys.modules["torch"].cuda.is_available()
     usual = {"cpu": "gloo", "cuda": "nccl" if has_nccl else "gloo"}
     if asked == NAME:
-        return "cpu:gloo,cuda:nccl" if has_nccl else "gloo", frozenset(usual)
-    taken = (NAME, *_REPLACED) if _is_switched_on() else (NAME,)
+        return "cpu:gloo,cuda:nccl" if has_nccl else "gloo", True
+    taken = (NAME, "gloo") if _is_switched_on() else (NAME,)
     if ":" not in asked:
-        return asked, frozenset(usual if asked in taken or (asked == "undefined" and len(taken) > 1) else ())
+        return asked, asked in taken or (asked == "undefined" and _is_switched_on())
     pairs = [each.partition(":")[::2] for each in asked.split(",")]
     original = ",".join(f"{device}:{usual.get(device, name) if name == NAME else name}" for device, name in pairs)
-    return original, frozenset(device for device, name in pairs if name in taken and device in usual)
+    return original, any(device == "cpu" and name in taken for device, name in pairs)
 
 
 @functools.cache
+def _stand_in_front_of_nccl() -> None:
+    """CUDA tensors stay with torch's own back end, whose calls of NCCL the library then gets."""
+    library.load()
+    if not library.is_nccl_loaded():
+        _warn("CUDA tensors are not reached, as this build of torch has NCCL linked in statically.")
+
+
 def _is_switched_on() -> bool:
     try:
         return config.switch("TOPOCOMM", False)
     except ArgumentError as error:
-        print(f"topocomm: PyTorch keeps its own back ends. {error}", file=sys.stderr)
+        _warn(f"PyTorch keeps its own back ends. {error}")
         return False
+
+
+@functools.cache
+def _warn(text: str) -> None:
+    print(f"topocomm: {text}", file=sys.stderr)

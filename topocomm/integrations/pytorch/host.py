@@ -7,7 +7,7 @@ import torch
 
 from topocomm.group.world import World
 from topocomm.integrations.pytorch.operations import Operation
-from topocomm.integrations.pytorch.tensors import StagingBuffers, Tensors
+from topocomm.integrations.pytorch.tensors import Tensors
 from topocomm.integrations.pytorch.work import COMPLETED, HostWork, Work, hold
 from topocomm.integrations.pytorch.work_queue import WorkQueue
 
@@ -18,7 +18,7 @@ class HostGroup:
     """An asynchronous call goes to the C core's thread if it can, since that never waits for the GIL."""
 
     def __init__(self, world: World) -> None:
-        self.world, self._group, self._staging, self.queue = world, world.group, StagingBuffers(CPU), WorkQueue()
+        self.world, self._group, self.queue = world, world.group, WorkQueue()
 
     def run(self, operations: Sequence[Operation], results: Tensors, seconds: float, is_async: bool) -> Work:
         queue = self.queue
@@ -34,7 +34,7 @@ class HostGroup:
             return self.submit(partial(self._make, operations, seconds), results, is_async)
         with queue.lock:
             self.world.set_timeout(seconds)
-            pending = operations[0].run(self._group, self._staging, None, is_async=True)
+            pending = operations[0].run(self._group, is_async=True)
         return hold(HostWork(pending, results, operations, queue))
 
     def barrier(self, before: Callable[[], None], seconds: float, is_async: bool) -> Work:
@@ -75,5 +75,5 @@ class HostGroup:
             if not each.is_direct:
                 # Its inputs may be what the core's thread is still to write.
                 self._group.progress.wait_for_launches()
-                each.allocate(self._staging)
-            each.run(self._group, self._staging, None)
+                each.allocate()
+            each.run(self._group)

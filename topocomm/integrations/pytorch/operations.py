@@ -15,7 +15,8 @@ from topocomm.api import base
 from topocomm.errors import ArgumentError, MismatchError
 from topocomm.group.group import Group
 from topocomm.integrations.pytorch import cpp_objects
-from topocomm.integrations.pytorch.tensors import BYTES, StagingBuffers, Tensors, is_one_array, is_plain, type_of
+from topocomm.integrations.pytorch import tensors as staging
+from topocomm.integrations.pytorch.tensors import BYTES, Tensors, is_one_array, is_plain, type_of
 from topocomm.runtime.arithmetic import DType
 from topocomm.text import checked_root, counted, format_size
 
@@ -93,18 +94,11 @@ class Operation:
             and how.factor is None
         )
 
-    def allocate(self, staging: StagingBuffers) -> None:
-        """Takes its scratch. On a GPU that comes from the caller's stream."""
+    def allocate(self) -> None:
         if self._target is None and self.outputs:
             self._target = staging.scratch(self.outputs)
         if self._source is None and self.inputs:
             self._source = self._target if self.inputs is self.outputs else staging.scratch(self.inputs)
-
-    @property
-    def scratch(self) -> Tensors:
-        """What `allocate` has taken."""
-        given = {id(None), *map(id, (*self.inputs, *self.outputs))}
-        return [each for each in (self._source, self._target) if id(each) not in given]
 
     def keep_memory(self) -> None:
         """For a call that outlasts its caller: holds on to the memory, whatever is assigned to the tensors' `data`."""
@@ -113,19 +107,19 @@ class Operation:
         is_in_place, self.outputs = self.inputs is self.outputs, [aliases[id(each)] for each in self.outputs]
         self.inputs = self.outputs if is_in_place else [aliases[id(each)] for each in self.inputs]
 
-    def run(self, group: Group, staging: StagingBuffers, stream: int | None, is_async: bool = False) -> Any:
+    def run(self, group: Group, is_async: bool = False) -> Any:
         """Only one that `is_direct` may be asynchronous, and then this gives the communicator's `Work`."""
         source, target, (op, dtype, factor) = self._source, self._target, self.how
         if not self.is_direct:
             if self.inputs and source is not self.inputs[0]:
-                staging.read(source, self.inputs, stream)
+                staging.read(source, self.inputs)
             if factor is not None:
-                staging.scale(source, self.inputs[0], factor, stream)
+                staging.scale(source, self.inputs[0], factor)
         array = None if source is None else staging.memory(source, dtype)
         out = None if target is None or self.inputs is self.outputs else staging.memory(target, dtype)
-        work = group.dispatcher.call(self.code, op, self.root, array, out, self.counts, stream, is_async)
+        work = group.dispatcher.call(self.code, op, self.root, array, out, self.counts, None, is_async)
         if not self.is_direct and self.outputs and target is not self.outputs[0]:
-            staging.write(self.outputs, target, stream)
+            staging.write(self.outputs, target)
         return work
 
 
@@ -138,7 +132,7 @@ class Exchange(Operation):
         super().__init__(base.ALL_TO_ALL, COPY, inputs, outputs)
         self._sizes, self.is_direct = [*sent, *expected], False
 
-    def run(self, group: Group, staging: StagingBuffers, stream: int | None, is_async: bool = False) -> Any:
+    def run(self, group: Group, is_async: bool = False) -> Any:
         size, global_ranks = group.size, group.members.global_ranks
         every = array.array(
             "q", group.all_gather_bytes(bytes(array.array("q", self._sizes)), "all_to_all with split sizes")
@@ -152,7 +146,7 @@ class Exchange(Operation):
                         f"all_to_all: rank {global_ranks[sender]} sends {sent} bytes to rank "
                         f"{global_ranks[receiver]}, whose split sizes expect {expected}. No tensor was changed."
                     )
-        return super().run(group, staging, stream)
+        return super().run(group)
 
 
 class SparseSum(Operation):
@@ -162,7 +156,7 @@ class SparseSum(Operation):
         super().__init__(base.ALL_REDUCE, how, (), ())
         self._source, self.is_direct = tensor, False
 
-    def run(self, group: Group, staging: StagingBuffers, stream: int | None, is_async: bool = False) -> Any:
+    def run(self, group: Group, is_async: bool = False) -> Any:
         tensor: Any = self._source
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             own = tensor.coalesce()
@@ -180,7 +174,7 @@ class SparseSum(Operation):
             gathered = [each.new_empty(sum(counts), *each.shape[1:]) for each in (indices, values)]
             for part, whole in zip((indices, values), gathered, strict=True):
                 stated = [count * math.prod(part.shape[1:]) * part.element_size() for count in counts]
-                Operation(base.ALL_GATHER, COPY, [part], [whole], counts=stated).run(group, staging, stream)
+                Operation(base.ALL_GATHER, COPY, [part], [whole], counts=stated).run(group)
             # Every rank adds the rows up in the same order.
             total = torch.sparse_coo_tensor(gathered[0].t(), gathered[1], own.shape, check_invariants=False).coalesce()
             tensor.copy_(total / group.size if self.how.op == "avg" else total)
@@ -196,13 +190,13 @@ class MultiTensorOperation(Operation):
         super().__init__(operation.code, operation.how, operation.inputs, operation.outputs, operation.root)
         self._others, self.is_direct = [each for each in tensors if each is not operation.inputs[0]], False
 
-    def run(self, group: Group, staging: StagingBuffers, stream: int | None, is_async: bool = False) -> Any:
+    def run(self, group: Group, is_async: bool = False) -> Any:
         (own,) = self.outputs
         combine = {"prod": torch.mul, "min": torch.minimum, "max": torch.maximum}.get(self.how.op, torch.add)
         with torch.inference_mode():
             for other in self._others if self.code == base.ALL_REDUCE else ():
                 combine(own, other, out=own)
-            super().run(group, staging, stream)
+            super().run(group)
             for other in self._others:
                 other.copy_(own)
 
@@ -255,12 +249,7 @@ class Operations:
     def all_to_all_single(self, output: Any, tensor: Any, received: Sequence[int], sent: Sequence[int]) -> Operation:
         _check_alike(output, tensor)
         sizes = self._split(tensor, sent, "input"), self._split(output, received, "output")
-        # Only the exchange can show that ranks with and without split sizes agree, but it waits for the other hosts.
-        if sent or received or not tensor.is_cuda:
-            return Exchange([output], [tensor], *sizes)
-        if output.nbytes != tensor.nbytes:
-            raise ArgumentError(f"The input has {counted(tensor.numel(), 'element')}, but the output {output.numel()}.")
-        return Operation(base.ALL_TO_ALL, COPY, [tensor], [output])
+        return Exchange([output], [tensor], *sizes)
 
     def _split(self, tensor: Any, rows: Sequence[int], role: str) -> list[int]:
         """The bytes of a tensor that belong to each rank."""

@@ -11,16 +11,13 @@ from typing import Any
 import numpy as np
 
 from topocomm.api import base
-from topocomm.errors import ArgumentError, CollectiveTimeoutError, PeerLostError, StillRunningError, TopocommError
+from topocomm.errors import CollectiveTimeoutError, PeerLostError, StillRunningError, TopocommError
 from topocomm.group.group import Group
 from topocomm.group.world import World
 from topocomm.integrations.pytorch.dynamo import untraced
 from topocomm.integrations.pytorch.errors import for_torch
-from topocomm.integrations.pytorch.gpu import GpuGroup
-from topocomm.integrations.pytorch.host import CPU
 from topocomm.integrations.pytorch.members import GroupRanks
 from topocomm.integrations.pytorch.operations import COPY, Operation
-from topocomm.integrations.pytorch.tensors import StagingBuffers
 from topocomm.integrations.pytorch.work import HostWork, Pending, Work, hold
 from topocomm.integrations.pytorch.work_queue import WorkQueue
 
@@ -75,10 +72,10 @@ class _Direction:
 
 
 class HostSends:
-    """Those of CPU tensors. `seconds` gives the group's time-out."""
+    """`seconds` gives the group's time-out."""
 
     def __init__(self, members: GroupRanks, world: World, seconds: Callable[[], float]) -> None:
-        self._rank, self._world, self._seconds, self._staging = members.rank, world, seconds, StagingBuffers(CPU)
+        self._rank, self._world, self._seconds = members.rank, world, seconds
         # The sends that each rank has begun to each, and the receives that this one has begun, for `from_anyone`.
         self._sent, self._received = _shared_counts(members, seconds()), np.zeros(len(members.global_ranks), np.uint64)
         self._directions: dict[tuple[int, int], _Direction] = {}
@@ -92,11 +89,11 @@ class HostSends:
 
             def task() -> None:
                 direction.group.progress.wait_for_launches()
-                operation.allocate(self._staging)
-                operation.run(direction.group, self._staging, None)
+                operation.allocate()
+                operation.run(direction.group)
 
             if operation.is_direct and not direction.queue.length:
-                pending = operation.run(direction.group, self._staging, None, is_async=True)
+                pending = operation.run(direction.group, is_async=True)
             else:
                 pending = direction.queue.submit(task)
             if sender == self._rank:
@@ -147,65 +144,6 @@ class HostSends:
         return rank != self._rank and (
             self._world.state.is_alive(rank) or self._sent[rank, self._rank] > self._received[rank]
         )
-
-
-class GpuSends:
-    """Those of CUDA tensors."""
-
-    def __init__(self, members: GroupRanks) -> None:
-        self._members, self._lock = members, threading.Lock()
-        self._directions: dict[tuple[int, bool], GpuGroup | str] = {}
-        self.worlds: dict[int, World] = {}
-
-    def direction(
-        self, peer: int, is_send: bool, device: Any, whole: GpuGroup | str | None, seconds: float
-    ) -> GpuGroup | str:
-        """Or why the original back end must serve. `whole` is the communicator of all the ranks, if it has started.
-
-        Without that, the two start one of their own, as they do with NCCL. Starting waits for all its ranks, so both
-        ends find the same.
-        """
-        with self._lock:
-            if (peer, is_send) not in self._directions:
-                self._directions |= self._both_directions(peer, device, whole, seconds)
-        found = self._directions[peer, is_send]
-        if isinstance(found, GpuGroup) and found.device != device:
-            raise ArgumentError(
-                f"The tensor is on {device}, but this rank's sends with that peer are on {found.device}."
-            )
-        return found
-
-    def _both_directions(
-        self, peer: int, device: Any, whole: GpuGroup | str | None, seconds: float
-    ) -> dict[tuple[int, bool], GpuGroup | str]:
-        """Both at once, since setting one up may wait for the GPU, where the other's send may be waiting for it."""
-        own, other = self._members.rank, peer
-        if whole is None:
-            world = (pair := self._members.pair(peer)).start("sends", device, seconds, only_sends=True)
-            own, other = pair.rank, 1 - pair.rank
-            if not isinstance(world, str):
-                self.worlds[peer] = world
-        else:
-            world = whole if isinstance(whole, str) else whole.world
-        if isinstance(world, str):
-            return {(peer, True): world, (peer, False): world}
-        ends = {True: (own, other), False: (other, own)}
-        return {(peer, is_send): GpuGroup(world, world.pair(*each), device) for is_send, each in ends.items()}
-
-
-class SendsToSelf:
-    """NCCL allows them within a batch. The copy is made when the second half is called."""
-
-    def __init__(self) -> None:
-        self._waiting: dict[bool, list[Any]] = {True: [], False: []}
-
-    def start(self, tensor: Any, is_send: bool) -> None:
-        if not self._waiting[not is_send]:
-            self._waiting[is_send].append(tensor)
-            return
-        other = self._waiting[not is_send].pop(0)
-        source, target = (tensor, other) if is_send else (other, tensor)
-        target.detach().copy_(source.detach().reshape(target.shape))
 
 
 def _shared_counts(members: GroupRanks, seconds: float) -> np.ndarray[Any, Any]:

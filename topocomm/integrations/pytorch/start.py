@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch
 import torch.distributed as dist
 
 from topocomm import config
@@ -29,18 +28,14 @@ _ARRIVAL_SECONDS = 120.0
 _jobs: weakref.WeakKeyDictionary[Any, "Job | None"] = weakref.WeakKeyDictionary()
 
 
-def make_group(make: Callable[..., Any], given: Mapping[str, Any], asked: str, devices: frozenset[str]) -> Any:
+def make_group(make: Callable[..., Any], given: Mapping[str, Any], asked: str) -> Any:
     """Stands in for `make`, torch's own function, whose arguments are `given`."""
     ranks, store = list(given["global_ranks_in_group"]), given["store"]
     if ranks and given["group_rank"] is None:
         return make(**given)
     # A subgroup of a job that has another back end asks its own ranks.
     is_known = bool(ranks) and dist.group.WORLD in _jobs
-    job = (
-        _jobs[dist.group.WORLD]
-        if is_known
-        else _job_of(given, dist.PrefixStore(str(given["group_name"]), store), devices)
-    )
+    job = _jobs[dist.group.WORLD] if is_known else _job_of(given, dist.PrefixStore(str(given["group_name"]), store))
     if job is None:
         made = make(**given)
         if not ranks:
@@ -53,34 +48,22 @@ def make_group(make: Callable[..., Any], given: Mapping[str, Any], asked: str, d
         group, own_store = make(**{**given, "store": dist.PrefixStore(job.name, store)})
     from topocomm.integrations.pytorch.backend import Backend
     from topocomm.integrations.pytorch.dispatch import BACKENDS
+    from topocomm.integrations.pytorch.host import CPU
 
-    if given.get("device_id") is not None:
-        from topocomm.tuning import candidates, nccl_settings
-
-        # torch has started NCCL, which has read its variables.
-        nccl_settings.apply(candidates.NCCL)
-    if type(group) is not dist.ProcessGroup or group in BACKENDS:
-        return group, own_store
-    backend = BACKENDS[group] = Backend(
-        group, own_store, job, global_ranks, devices, hook.NAME if asked == hook.NAME else None
-    )
-    # Scripts compare this with the name that they gave, and subgroups inherit it.
-    known = dist.distributed_c10d._world.pg_map
-    known[group] = (dist.Backend(asked) if hook.NAME in asked else known[group][0], known[group][1])
     if not ranks:
         _jobs[group] = job
+    if type(group) is not dist.ProcessGroup or group in BACKENDS or CPU not in group._device_types:
+        return group, own_store
+    BACKENDS[group] = Backend(group, own_store, job, global_ranks, hook.NAME if asked == hook.NAME else None)
     if not ranks and given["group_rank"] == 0 and config.variable("TOPOCOMM_LOG") != "warning":
-        served, rest = (
-            listing(sorted(map(str.upper, backend.served))),
-            listing(dict.fromkeys(backend.originals.values())),
-        )
         where = f"{counted(len(machines), 'rank')} on {counted(len(set(machines)), 'machine')}"
-        division = f"It runs the collectives on {served} tensors, and {rest} the rest."
-        print(f"topocomm {VERSION}: {where}. {division}", file=sys.stderr)
+        print(
+            f"topocomm {VERSION}: {where}. It runs the collectives on CPU tensors, and gloo the rest.", file=sys.stderr
+        )
     return group, own_store
 
 
-def _job_of(given: Mapping[str, Any], store: Any, devices: frozenset[str]) -> "Job | None":
+def _job_of(given: Mapping[str, Any], store: Any) -> "Job | None":
     rank, problem = given["group_rank"], None
     try:
         from topocomm.integrations.pytorch import dispatch
@@ -90,8 +73,6 @@ def _job_of(given: Mapping[str, Any], store: Any, devices: frozenset[str]) -> "J
         dispatch.install()
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
-    if "cuda" in devices and torch.cuda.is_available() and config.launches_block():
-        problem = "CUDA_LAUNCH_BLOCKING=1 is set, under which a receive would keep its rank from sending."
     seconds = min(_ARRIVAL_SECONDS, given["timeout"].total_seconds())
     own = {"machine": launch_env.machine(), "problem": problem, "version": VERSION}
     call = name_job(dist.PrefixStore("topocomm", store), rank, given["group_size"], own, seconds)

@@ -4,7 +4,6 @@ Not by `numpy()`, which forbids resizing the storage, as FSDP does, and not by D
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -17,6 +16,7 @@ from topocomm.runtime.flat import flat_on, opaque
 Tensors = Sequence[Any]
 
 BYTES = opaque(1)
+_HOST = flat_on(None)
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -41,74 +41,58 @@ def is_one_array(tensors: Tensors) -> bool:
     return len(tensors) == 1 and tensors[0].is_contiguous()
 
 
-class StagingBuffers:
-    """Copies between the tensors of one device and their scratch. `stream` is a handle, or None on the host."""
+def memory(tensor: Any, dtype: DType) -> Memory:
+    """Of a contiguous tensor."""
+    return tuple.__new__(Memory, (tensor.data_ptr(), (tensor.nbytes // dtype.itemsize,), dtype, -1))
 
-    def __init__(self, device: Any) -> None:
-        self._device, self._index = device, device.index if device.type == "cuda" else -1
-        self._flat = flat_on(None if self._index < 0 else self._index)
 
-    def memory(self, tensor: Any, dtype: DType) -> Memory:
-        """Of a contiguous tensor."""
-        return tuple.__new__(Memory, (tensor.data_ptr(), (tensor.nbytes // dtype.itemsize,), dtype, self._index))
+def scratch(tensors: Tensors) -> Any:
+    """A contiguous tensor for all of these, one after another."""
+    return torch.empty(sum(each.nbytes for each in tensors), dtype=torch.uint8, device="cpu")
 
-    def scratch(self, tensors: Tensors) -> Any:
-        """A contiguous tensor for all of these, one after another."""
-        return torch.empty(sum(each.nbytes for each in tensors), dtype=torch.uint8, device=self._device)
 
-    def read(self, whole: Any, tensors: Tensors, stream: int | None) -> None:
-        for part, tensor in self._parts(whole, tensors):
-            self._copy(part, tensor, stream)
+def read(whole: Any, tensors: Tensors) -> None:
+    for part, tensor in _parts(whole, tensors):
+        _copy(part, tensor)
 
-    def write(self, tensors: Tensors, whole: Any, stream: int | None) -> None:
-        for part, tensor in self._parts(whole, tensors):
-            self._copy(tensor, part, stream)
 
-    def scale(self, whole: Any, like: Any, factor: Any, stream: int | None) -> None:
-        """Multiplies a contiguous tensor, whose values are of the type of `like`."""
-        if not whole.nbytes:
-            return
-        flat, dtype = self._flat, type_of(like.dtype) or BYTES
-        array = flat.at(whole.data_ptr(), whole.nbytes // dtype.itemsize, dtype, whole)
-        if stream is None:
-            # Through another tensor on the memory, which autograd and inference mode know nothing of.
-            torch.frombuffer(array.view("u1"), dtype=like.dtype).mul_(factor)
-            return
-        with flat.on(stream):
-            wide = flat.xp.float64 if like.dtype is torch.float64 else flat.xp.float32
-            if isinstance(factor, torch.Tensor):
-                factor = flat.at(factor.data_ptr(), 1, type_of(factor.dtype) or BYTES, factor).astype(wide)
-            flat.xp.multiply(
-                array, factor if hasattr(factor, "shape") else wide(factor), out=array, dtype=wide, casting="unsafe"
-            )
+def write(tensors: Tensors, whole: Any) -> None:
+    for part, tensor in _parts(whole, tensors):
+        _copy(tensor, part)
 
-    def _parts(self, whole: Any, tensors: Tensors) -> Iterator[tuple[Any, Any]]:
-        """Each tensor that is not empty, after its bytes of `whole`."""
-        start = 0
-        for each in tensors:
-            if each.nbytes:
-                yield whole[start : start + each.nbytes], each
-                start += each.nbytes
 
-    def _copy(self, target: Any, source: Any, stream: int | None) -> None:
-        """One of the two is bytes of scratch."""
-        if is_plain(target) and is_plain(source):
-            size = max(target.element_size(), source.element_size())
-            with self._flat.on(stream or 0):
-                self._flat.copy(self._array(target, size), self._array(source, size))
-            return
-        tensor = source if is_plain(target) else target
-        target, source = (
-            each if each is tensor else each.view(tensor.dtype).view(tensor.shape) for each in (target, source)
-        )
-        on_stream = (
-            nullcontext() if stream is None else torch.cuda.stream(torch.cuda.ExternalStream(stream, self._device))
-        )
-        with torch.inference_mode(), on_stream:
-            target.copy_(source)
+def scale(whole: Any, like: Any, factor: Any) -> None:
+    """Multiplies a contiguous tensor, whose values are of the type of `like`."""
+    if whole.nbytes:
+        # Through another tensor on the memory, which autograd and inference mode know nothing of.
+        torch.frombuffer(_array(whole, 1).view("u1"), dtype=like.dtype).mul_(factor)
 
-    def _array(self, tensor: Any, itemsize: int) -> Any:
-        if tensor.is_contiguous():
-            return self._flat.at(tensor.data_ptr(), tensor.nbytes // itemsize, opaque(itemsize), tensor)
-        strides = tuple(itemsize * step for step in tensor.stride())
-        return self._flat.at(tensor.data_ptr(), tuple(tensor.shape), opaque(itemsize), tensor, strides)
+
+def _parts(whole: Any, tensors: Tensors) -> Iterator[tuple[Any, Any]]:
+    """Each tensor that is not empty, after its bytes of `whole`."""
+    start = 0
+    for each in tensors:
+        if each.nbytes:
+            yield whole[start : start + each.nbytes], each
+            start += each.nbytes
+
+
+def _copy(target: Any, source: Any) -> None:
+    """One of the two is bytes of scratch."""
+    if is_plain(target) and is_plain(source):
+        size = max(target.element_size(), source.element_size())
+        _HOST.copy(_array(target, size), _array(source, size))
+        return
+    tensor = source if is_plain(target) else target
+    target, source = (
+        each if each is tensor else each.view(tensor.dtype).view(tensor.shape) for each in (target, source)
+    )
+    with torch.inference_mode():
+        target.copy_(source)
+
+
+def _array(tensor: Any, itemsize: int) -> Any:
+    if tensor.is_contiguous():
+        return _HOST.at(tensor.data_ptr(), tensor.nbytes // itemsize, opaque(itemsize), tensor)
+    strides = tuple(itemsize * step for step in tensor.stride())
+    return _HOST.at(tensor.data_ptr(), tuple(tensor.shape), opaque(itemsize), tensor, strides)

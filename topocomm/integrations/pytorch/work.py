@@ -10,19 +10,18 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from topocomm.errors import StillRunningError, TopocommError
+from topocomm.errors import StillRunningError
 from topocomm.integrations.pytorch import futures
 from topocomm.integrations.pytorch.cpp_objects import is_held_by_cpp
 from topocomm.integrations.pytorch.dynamo import untraced
 from topocomm.integrations.pytorch.errors import for_torch
 from topocomm.integrations.pytorch.work_queue import QueuedCall, WorkQueue
-from topocomm.polling import poll
 
 Base: Any = dist.Work
 
 
 class Work(Base):  # type: ignore[misc]
-    """The work of a call that has returned, and on CUDA is ordered on the stream that was current."""
+    """The work of a call that has returned."""
 
     _results: Sequence[Any] = ()
     _error: BaseException | None = None
@@ -172,70 +171,6 @@ class HostWork(Work):
                 for trigger in self._triggers:
                     if not trigger.done():
                         trigger.set_result(None)
-
-
-class StreamWork(Work):
-    """The work of an asynchronous call on CUDA tensors. `check` raises what is known to have gone wrong."""
-
-    def __init__(self, results: Sequence[Any], stream: Any, check: Callable[[], None], is_captured: bool) -> None:
-        Base.__init__(self)
-        self._results, self._stream, self._check = results, stream, check
-        self._end: Any = None
-        self._kept: object = None
-        self._guarded: Sequence[Any] = ()
-        self._is_captured = is_captured
-
-    def launched(self, kept: object, guarded: Sequence[Any]) -> None:
-        """Until the caller's stream has waited for the call, the allocator must not get back what is `kept`.
-
-        The `guarded` tensors among that are also safe if it is not their own stream that waits.
-        """
-        self._end, self._kept, self._guarded = self._stream.record_event(), kept, guarded
-
-    @untraced
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if self._end is None:
-            raise dist.DistBackendError(
-                "topocomm: a call that is coalesced starts at the end of its block. Wait after that."
-            )
-        try:
-            # As NCCL's does, a wait with a time-out holds up the host.
-            if timeout and not self._is_captured and not poll(self._end.query, seconds := timeout.total_seconds()):
-                raise StillRunningError.after(seconds)
-            self._check()
-        except TopocommError as error:
-            raise for_torch(error) from error
-        (current := torch.cuda.current_stream(self._stream.device)).wait_event(self._end)
-        for each in self._guarded:
-            # Not the call's own stream, which a tensor may outlive.
-            each.record_stream(current)
-        self._kept, self._guarded = None, ()
-        if is_held_by_cpp(self):
-            # It may stay here for long, and C++ never asks for these.
-            self._results = ()
-        _release(self)
-        return True
-
-    def is_completed(self) -> bool:
-        # CUDA refuses the question during a capture, and about a captured event.
-        if self._end is None or torch.cuda.is_current_stream_capturing():
-            return False
-        return bool(self._is_captured or self._end.query())
-
-    def exception(self) -> BaseException | None:
-        try:
-            self._check()
-        except TopocommError as error:
-            return for_torch(error)
-        return None
-
-    @untraced
-    def get_future(self) -> Any:
-        future = torch.futures.Future(devices=[self._stream.device])
-        # It takes the end of its work from the stream that is current.
-        with torch.cuda.stream(self._stream):
-            future.set_result(self.result())
-        return future
 
 
 class CoalescedWork(Work):

@@ -11,6 +11,14 @@ _MULTIPROCESSOR_COUNT = 16  # cudaDevAttrMultiProcessorCount
 _MEMORY_ON_DEVICE = (2, 3)  # cudaMemoryTypeDevice and cudaMemoryTypeManaged
 
 
+class DriverError(DeviceError):
+    """CUDA has refused one of the C core's orders."""
+
+    def __init__(self, status: int, name: str) -> None:
+        super().__init__(name)
+        self.status = status
+
+
 @cache
 def cupy() -> Any:
     try:
@@ -26,7 +34,7 @@ def cupy() -> Any:
 
 def failures() -> tuple[type[Exception], ...]:
     cuda = cupy().cuda
-    return cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError
+    return cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError, DriverError
 
 
 def device_count() -> int:
@@ -49,6 +57,10 @@ def device_name(device: int) -> str:
 
 def multiprocessors(device: int) -> int:
     return int(cupy().cuda.runtime.deviceGetAttribute(_MULTIPROCESSOR_COUNT, device))
+
+
+def compute_capability(device: int) -> int:
+    return int(cupy().cuda.Device(device).compute_capability)
 
 
 def can_access(device: int, peer: int) -> bool:

@@ -4,17 +4,16 @@ The fused engine runs a rank's whole program as one kernel. The copy engine is d
 """
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from topocomm.core.structs import array_of, c, point
+from topocomm.core.structs import array_of, c, point, pointers_to
 from topocomm.runtime.cuda import api, kernels, low_latency, scratch_layout
 from topocomm.runtime.cuda.gpus import Gpus
 from topocomm.runtime.cuda.scratch_layout import ScratchLayout
 from topocomm.runtime.cuda.short_kernel import short_program
 from topocomm.runtime.executor import CallKey, Executor, Prepared, Schedule
-from topocomm.runtime.host.tiles import loop_for
 from topocomm.runtime.table import TableWriter, steps_of
 from topocomm.runtime.tiling import tile
 from topocomm.schedule.program import Buffer, Program
@@ -35,15 +34,14 @@ class GpuExecutor(Executor):
         most_channels: int,
         global_ranks: Sequence[int],
         is_pair: bool = False,
-        may_load: Callable[[], bool] = lambda: True,
     ) -> None:
-        """`may_load` says whether a kernel that is not essential may be loaded now. A load may wait for the GPU."""
-        self._may_load = may_load
         self._gpus, self._layout, self._leaders = gpus, layout, leaders
         self._most_channels, self._global_ranks, self._is_pair = most_channels, global_ranks, is_pair
 
     def start(self, key: CallKey) -> None:
-        kernels.load_on_all(self._gpus.ordinals, key.arithmetic, key.dtype.itemsize)
+        with api.guarded("loading the kernels"):
+            for device in self._gpus.ordinals:
+                kernels.load(device, key.arithmetic, key.dtype.itemsize, self._gpus.resources)
 
     def can_run(self, program: Program) -> bool:
         return program.staging is not Staging.LOW_LATENCY or low_latency.can_run(
@@ -96,7 +94,7 @@ class GpuExecutor(Executor):
             table_bytes = max(map(len, tables))
             made = (loaded := kernels.load(device, key.arithmetic, key.dtype.itemsize)).launch(is_low_latency)
             if short := is_low_latency and short_program(program, key.arithmetic, len(ranks)):
-                made.run_short = loaded.short(short, self._may_load)
+                made.run_short = loaded.short(short, gpus.resources)
             made.table_bytes, made.array_count, made.segment_count = table_bytes, len(arrays), len(segments)
             made.device_tables = gpus.table_memory(device, len(ranks) * table_bytes)
             point(
@@ -116,13 +114,11 @@ class GpuExecutor(Executor):
         ]
         launches = [launch(*each) for each in zip(gpus.ordinals, gpus.ranks, strict=True)]
         geometry = {name: getattr(writer.tiling, name) for name in ("pieces", "channels", "slice_limit")}
-        prepared = Prepared.of(
-            c.COPIES if program.staging is Staging.COPY else c.KERNEL, key, loop=loop_for(key.arithmetic), **geometry
-        )
+        kind, loop = c.COPIES if program.staging is Staging.COPY else c.KERNEL, key.arithmetic.loop_name
+        prepared = Prepared.of(kind, key, loop=gpus.resources.loop(loop), **geometry)
         prepared.low_latency_blocks = blocks * is_low_latency
-        prepared.kept = launches, proxy_tables
-        addresses = array_of(ctypes.c_void_p, (each and ctypes.addressof(each) for each in proxy_tables))
-        point(prepared, launches=array_of(c.Launch, launches), proxy_tables=addresses if any(proxy_tables) else None)
+        addresses = pointers_to(proxy_tables) if any(proxy_tables) else None
+        point(prepared, launches=array_of(c.Launch, launches), proxy_tables=addresses)
         return prepared
 
     def _name(self, owner: int) -> int:

@@ -24,10 +24,9 @@ def most_channels(devices: Sequence[int]) -> int:
 
 def _launch_attributes(device: int) -> int:
     """As `Gpu` in core/dispatch.h has it. Both need Hopper, and dependent launch in graphs needs CUDA 12.3."""
-    cuda = api.cupy().cuda
-    if int(cuda.Device(device).compute_capability) < 90:
+    if api.compute_capability(device) < 90:
         return 0
-    return 1 if cuda.runtime.driverGetVersion() < 12030 else 2
+    return 1 if api.cupy().cuda.runtime.driverGetVersion() < 12030 else 2
 
 
 class Gpus:
@@ -68,7 +67,7 @@ class Gpus:
         word_bytes = 8 * 3 * most + most**2 * ctypes.sizeof(c.Segment)
         states = self.resources.memory(device, state_bytes + strided_bytes + word_bytes, zeroed=state_bytes)
         return c.Gpu(
-            context=api.cupy().cuda.driver.ctxGetCurrent(),
+            context=self.resources.context(device),
             side_stream=self.resources.stream(device),
             states=states,
             strided=states + state_bytes,

@@ -1,16 +1,14 @@
 """Compiles the sources in core/kernels, and launches those kernels that Python needs."""
 
 import ctypes
-import threading
-from collections.abc import Callable, Iterable
-from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
 from topocomm.core.structs import c
-from topocomm.errors import DeviceError
 from topocomm.runtime.arithmetic import Arithmetic
 from topocomm.runtime.cuda import api
+from topocomm.runtime.cuda.compiler import machine_code
+from topocomm.runtime.cuda.resources import Resources
 from topocomm.runtime.cuda.short_kernel import ShortProgram
 
 _MOST_MOVING_BLOCKS, _ITEMS_PER_BLOCK = 1024, 4096
@@ -30,47 +28,32 @@ def source(short: ShortProgram | None = None) -> str:
 def options(arithmetic: Arithmetic, itemsize: int) -> tuple[str, ...]:
     defines = {"ITEM_BYTES": itemsize, "SCALAR": arithmetic.scalar, "COMBINE": f"op_{arithmetic.combine}"}
     defines["WIRE"] = arithmetic.wire_number
-    return ("--std=c++17", *(f"-D{name}={value}" for name, value in defines.items()))
-
-
-def _compiled(device: int, code: str, flags: tuple[str, ...], names: Iterable[str]) -> list[Any]:
-    """Loads these kernels. Each keeps its module alive."""
-    cupy = api.cupy()
-    cupy.cuda.runtime.setDevice(device)
-    module = cupy.RawModule(code=code, options=flags)
-    try:
-        return [module.get_function(name).kernel for name in names]
-    except (cupy.cuda.compiler.CompileException, cupy.cuda.nvrtc.NVRTCError) as error:
-        raise DeviceError(
-            f"The kernels do not compile for {api.device_name(device)}: {error}\n"
-            "A P100 or V100 needs the cuda12 extra, as CUDA 13 has dropped them."
-        ) from error
+    return ("--std=c++17", "-ftz=true", *(f"-D{name}={value}" for name, value in defines.items()))
 
 
 class Kernels:
     """One arithmetic's kernels, loaded on one device. Launch them with that device current."""
 
-    def __init__(self, device: int, arithmetic: Arithmetic, itemsize: int) -> None:
-        self._compile = partial(_compiled, device, flags=options(arithmetic, itemsize))
-        self._short: dict[ShortProgram, Any] = {}
+    def __init__(self, device: int, arithmetic: Arithmetic, itemsize: int, resources: Resources) -> None:
+        self._device, self._flags = device, options(arithmetic, itemsize)
+        self._short: dict[ShortProgram, int] = {}
         # The driver call takes a bare stream handle, and skips RawKernel's inspection of each argument.
         self._launch = api.cupy().cuda.driver.launchKernel
         names = (*_NAMES, "run" if arithmetic.wire_number else "run_low_latency")
-        self._functions = self._compile(source(), names=names)
-        self._run, self._hand_over, self._write, self._move, self._combine, self._low_latency = (
-            each.ptr for each in self._functions
+        self._run, self._hand_over, self._write, self._move, self._combine, self._low_latency = resources.kernels(
+            device, machine_code(device, source(), self._flags), names
         )
 
     def launch(self, is_low_latency: bool = False) -> Any:
         """A `Launch` of these kernels, for the C core."""
         return c.Launch(self._low_latency if is_low_latency else self._run, self._write, self._move, self._hand_over)
 
-    def short(self, program: ShortProgram, may_load: Callable[[], bool]) -> int | None:
-        """The kernel of a short program. None if that would have to be loaded, and may not be."""
-        with _loading:
-            if program not in self._short and may_load():
-                (self._short[program],) = self._compile(source(program), names=["run_short"])
-        return self._short[program].ptr if program in self._short else None
+    def short(self, program: ShortProgram, resources: Resources) -> int:
+        """The kernel of a short program."""
+        if program not in self._short:
+            code = machine_code(self._device, source(program), self._flags)
+            (self._short[program],) = resources.kernels(self._device, code, ["run_short"])
+        return self._short[program]
 
     def write(self, stream: int, address: int, data: bytes) -> None:
         """Puts whole words into device memory, in stream order."""
@@ -103,18 +86,12 @@ class Kernels:
         self._launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(pointer), 0)
 
 
-_loaded = cache(Kernels)
-# NVRTC fails if two threads make its first call together.
-_loading = threading.Lock()
+# No lock guards this. A load may wait for its GPU, whose kernels may wait for the thread of another GPU.
+_loaded: dict[tuple[int, Arithmetic, int], Kernels] = {}
 
 
-def load(device: int, arithmetic: Arithmetic, itemsize: int) -> Kernels:
-    """Kept for the life of the process, because launches and graphs in flight refer to them."""
-    with _loading:
-        return _loaded(device, arithmetic, itemsize)
-
-
-def load_on_all(devices: Iterable[int], arithmetic: Arithmetic, itemsize: int) -> None:
-    with api.guarded("loading the kernels"):
-        for device in devices:
-            load(device, arithmetic, itemsize)
+def load(device: int, arithmetic: Arithmetic, itemsize: int, resources: Resources | None = None) -> Kernels:
+    """They are loaded once, and kept for the life of the process."""
+    if (key := (device, arithmetic, itemsize)) not in _loaded:
+        _loaded.setdefault(key, Kernels(*key, resources or Resources()))
+    return _loaded[key]

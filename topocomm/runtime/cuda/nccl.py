@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from topocomm import config
 from topocomm.bootstrap.base import Bootstrap
 from topocomm.core.structs import array_of, c, point
 from topocomm.errors import DeviceError
@@ -33,14 +34,27 @@ class _UniqueId(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_ubyte * 128),)
 
 
+class _RealNccl(ctypes.CDLL):
+    """Its functions are NCCL's own, also where topocomm's library stands in front of those."""
+
+    def __getitem__(self, name: str) -> Any:
+        look_up = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)(("dlsym", ctypes.CDLL(None)))
+        return self._FuncPtr(look_up(self._handle, name.encode()))
+
+
 @cache
 def _library() -> Any:
-    """The NCCL that CuPy has found, if any. Through ctypes, because CuPy holds the GIL while NCCL starts."""
+    """The NCCL of the program that this process helps, or else CuPy's, if any.
+
+    Through ctypes, because CuPy holds the GIL while NCCL starts.
+    """
     try:
+        if path := config.variable(config.PROGRAMS_NCCL):
+            return _RealNccl(path)
         api.cupy()
         from cupy.cuda import nccl
 
-        return ctypes.CDLL("libnccl.so.2") if nccl.available and nccl.get_version() else None
+        return _RealNccl("libnccl.so.2") if nccl.available and nccl.get_version() else None
     except (DeviceError, ImportError, OSError, RuntimeError):
         return None
 
@@ -51,10 +65,10 @@ def version() -> int | None:
 
 
 class NcclExecutor(Executor):
-    """Each rank needs a GPU of its own. With `takes_all`, it also gets the reductions that it does less well."""
+    """Each rank needs a GPU of its own."""
 
-    def __init__(self, gpus: Gpus, size: int, timeout: float, takes_all: bool) -> None:
-        self._gpus, self._size, self._takes_all = gpus, size, takes_all
+    def __init__(self, gpus: Gpus, size: int, timeout: float) -> None:
+        self._gpus, self._size = gpus, size
         # By the position of an array among those of a call: memory for strided ones in graphs, and its bytes.
         self._for_graphs: dict[int, tuple[int, int]] = {}
         self._seconds = min(timeout / 2, _LONGEST_START_SECONDS)
@@ -63,9 +77,9 @@ class NcclExecutor(Executor):
         scalar, combine, *_ = key.arithmetic
         if scalar not in _TYPES:
             return "NCCL lacks this type"
-        if combine.endswith("mean") and not self._takes_all:
+        if combine.endswith("mean"):
             return "NCCL's 16-bit average can underflow"
-        if combine in ("min", "max") and "f" in scalar and not self._takes_all:
+        if combine in ("min", "max") and "f" in scalar:
             return f"NCCL's {combine} drops NaN"
         return None
 

@@ -1,10 +1,14 @@
 """What a communicator holds from CUDA, so that all of it is given back together."""
 
+import ctypes
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
+from topocomm.core import _native
+from topocomm.core.structs import c
 from topocomm.errors import DeviceError
-from topocomm.runtime.cuda import api
+from topocomm.runtime.cuda.api import DriverError
 from topocomm.text import format_size
 
 _OUT_OF_MEMORY, _PEER_ACCESS_ALREADY_ENABLED = 2, 704
@@ -12,7 +16,9 @@ _OUT_OF_MEMORY, _PEER_ACCESS_ALREADY_ENABLED = 2, 704
 _PEER_ACCESS_REFUSED = (101, 205, 217, 711)
 # Drivers differ in how they report a lack of locked memory: an invalid value, no memory, or an error of the system.
 _PINNING_REFUSED = (1, 2, 304)
-_PORTABLE_AND_MAPPED = 1 | 2
+
+# Has an `Order` of core/resources.h carried out, with its data, by the process that makes the calls.
+CarryOut = Callable[[Any, bytes], None]
 
 
 class PeerAccessRefusedError(DeviceError):
@@ -23,21 +29,28 @@ class PeerAccessRefusedError(DeviceError):
         self.ranks = ranks
 
 
-class Resources:
-    """Memory, streams and events. Every method may change the current device."""
+def _in_this_process(order: Any, data: bytes) -> None:
+    _native.carry_out(ctypes.addressof(order), data)
 
-    def __init__(self) -> None:
-        self._runtime = api.cupy().cuda.runtime
-        self._held: list[tuple[int, Callable[[int], object], int]] = []
+
+class Resources:
+    """Memory, streams and kernels. Their addresses are those of the process that makes the calls."""
+
+    def __init__(self, carry_out: CarryOut = _in_this_process) -> None:
+        self._carry_out = carry_out
+        # Each is the order that gives it back.
+        self._held: list[tuple[int, int, int]] = []
         self._imported: list[tuple[int, int]] = []
         self._connected: set[tuple[int, int]] = set()
 
+    def context(self, device: int) -> int:
+        return self._result(c.GET_CONTEXT, device)
+
     def memory(self, device: int, nbytes: int, zeroed: int = 0) -> int:
         """The first `zeroed` bytes are 0 when this returns."""
-        self._runtime.setDevice(device)
         try:
-            address = self._hold(device, self._runtime.free, self._runtime.malloc(nbytes))
-        except self._runtime.CUDARuntimeError as error:
+            address = self._hold(c.FREE, device, self._result(c.ALLOCATE, device, bytes=nbytes))
+        except DriverError as error:
             if error.status != _OUT_OF_MEMORY:
                 raise
             raise DeviceError(
@@ -49,76 +62,89 @@ class Resources:
         return address
 
     def fill(self, device: int, address: int, byte: int, nbytes: int) -> None:
-        """On a stream of its own, so as not to wait for the caller's work. It is done when this returns."""
-        self._runtime.setDevice(device)
-        stream = self._runtime.streamCreateWithFlags(self._runtime.streamNonBlocking)
-        self._runtime.memsetAsync(address, byte, nbytes, stream)
-        self._runtime.streamSynchronize(stream)
-        self._runtime.streamDestroy(stream)
+        self._result(c.FILL, device, address=address, bytes=nbytes, number=byte)
+
+    def prefer_node(self, address: int, nbytes: int, node: int) -> None:
+        self._result(c.PREFER_NODE, 0, address=address, bytes=nbytes, number=node)
 
     def pin(self, device: int, address: int, nbytes: int) -> int:
         """Returns the address by which GPUs know this host memory."""
-        self._runtime.setDevice(device)
         try:
-            self._runtime.hostRegister(address, nbytes, _PORTABLE_AND_MAPPED)
-        except self._runtime.CUDARuntimeError as error:
+            on_gpus = self._result(c.PIN, device, address=address, bytes=nbytes)
+        except DriverError as error:
             if error.status not in _PINNING_REFUSED:
                 raise
             raise DeviceError(
                 f"{format_size(nbytes)} of host memory cannot be locked for the GPUs ({error}). Raise `ulimit -l`, or "
                 "give a container --ulimit memlock=-1."
             ) from None
-        self._hold(device, self._runtime.hostUnregister, address)
-        return int(self._runtime.pointerGetAttributes(address).devicePointer)
+        self._hold(c.UNPIN, device, address)
+        return on_gpus
 
     def stream(self, device: int) -> int:
-        self._runtime.setDevice(device)
-        stream = self._runtime.streamCreateWithFlags(self._runtime.streamNonBlocking)
-        return self._hold(device, self._runtime.streamDestroy, stream)
+        return self._hold(c.DESTROY_STREAM, device, self._result(c.CREATE_STREAM, device))
 
-    def event(self, device: int) -> int:
-        self._runtime.setDevice(device)
-        event = self._runtime.eventCreateWithFlags(self._runtime.eventDisableTiming)
-        return self._hold(device, self._runtime.eventDestroy, event)
+    def export(self, device: int, address: int) -> bytes:
+        """The handle by which another process opens this memory."""
+        return bytes(self._order(c.EXPORT, device, address=address).text)
 
     def open(self, device: int, handle: bytes) -> int:
         """Another process's memory. CUDA enables peer access to it."""
-        self._runtime.setDevice(device)
-        self._imported.append((device, self._runtime.ipcOpenMemHandle(handle)))
+        self._imported.append((device, self._result(c.IMPORT, device, handle)))
         return self._imported[-1][1]
+
+    def enable_peer(self, device: int, peer: int) -> None:
+        if device != peer and (device, peer) not in self._connected:
+            try:
+                self._result(c.ENABLE_PEER, device, number=peer)
+            except DriverError as error:
+                if error.status != _PEER_ACCESS_ALREADY_ENABLED:
+                    raise
+            self._connected.add((device, peer))
 
     def connect(self, devices: Mapping[int, int], pairs: Iterable[tuple[int, int]]) -> None:
         """Enables peer access from one local rank to another, for planned pairs only, as a GPU may have eight peers."""
-        for one, other in sorted(pairs):
-            ends = devices.get(one, -1), devices.get(other, -1)
-            if -1 not in ends and ends[0] != ends[1] and ends not in self._connected:
-                self._runtime.setDevice(ends[0])
-                try:
-                    self._runtime.deviceEnablePeerAccess(ends[1])
-                except self._runtime.CUDARuntimeError as error:
-                    if error.status in _PEER_ACCESS_REFUSED:
-                        text = f"cuda:{ends[0]} cannot access cuda:{ends[1]} ({error})"
-                        raise PeerAccessRefusedError((one, other), text) from None
-                    if error.status != _PEER_ACCESS_ALREADY_ENABLED:
-                        raise
-                self._connected.add(ends)
+        for one, other in sorted(two for two in pairs if devices.keys() >= set(two)):
+            try:
+                self.enable_peer(devices[one], devices[other])
+            except DriverError as error:
+                if error.status not in _PEER_ACCESS_REFUSED:
+                    raise
+                text = f"cuda:{devices[one]} cannot access cuda:{devices[other]} ({error})"
+                raise PeerAccessRefusedError((one, other), text) from None
+
+    def kernels(self, device: int, code: bytes, names: Iterable[str]) -> list[int]:
+        """They are never unloaded, because launches and graphs in flight refer to them."""
+        module = self._result(c.LOAD_MODULE, device, code)
+        return [self._result(c.GET_FUNCTION, device, name.encode(), address=module) for name in names]
+
+    def loop(self, name: str) -> int:
+        """One of the CPU's reduction loops."""
+        return self._result(c.FIND_LOOP, 0, name.encode())
 
     def close_imports(self) -> None:
         while self._imported:
             device, address = self._imported.pop()
-            self._runtime.setDevice(device)
             # It fails if the exporter has died, and then there is nothing left to close.
-            with suppress(*api.failures()):
-                self._runtime.ipcCloseMemHandle(address)
+            with suppress(DriverError):
+                self._result(c.END_IMPORT, device, address=address)
 
     def release(self) -> None:
         """Peer access stays on: the rest of the process may have come to rely on it."""
         self.close_imports()
         while self._held:
-            device, destroy, handle = self._held.pop()
-            self._runtime.setDevice(device)
-            destroy(handle)
+            action, device, address = self._held.pop()
+            self._result(action, device, address=address)
 
-    def _hold(self, device: int, destroy: Callable[[int], object], handle: int) -> int:
-        self._held.append((device, destroy, handle))
-        return handle
+    def _hold(self, action: int, device: int, address: int) -> int:
+        self._held.append((action, device, address))
+        return address
+
+    def _result(self, action: int, device: int, data: bytes = b"", **fields: int) -> int:
+        return int(self._order(action, device, data, **fields).result)
+
+    def _order(self, action: int, device: int, data: bytes = b"", **fields: int) -> Any:
+        self._carry_out(order := c.Order(action, device, **fields), data)
+        if order.status:
+            raise DriverError(order.status, ctypes.string_at(order.text).decode())
+        return order

@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import partial
 
 from topocomm.bootstrap.shared_state import SharedState, whole_pages
-from topocomm.core import _native
 from topocomm.core.structs import c
 from topocomm.errors import DeviceError
 from topocomm.polling import poll
@@ -17,7 +16,6 @@ from topocomm.runtime.cuda.resources import Resources
 from topocomm.runtime.cuda.scratch_layout import FLAG_BYTES, LowLatencyBuffers, Pinned, ScratchLayout
 from topocomm.schedule import staging
 
-_HANDLE_BYTES = 64
 # For `send` and `recv`, a GPU has scratch for each sender, and the host for each pair without peer access.
 _ALL_PAIRS_BYTES, _MOST_PAIR_BYTES, _STAGED_PAIR_BYTES = 16 << 20, 2 << 20, 512 << 10
 _TOKEN_SCRATCH_BYTES = 64 << 10
@@ -38,7 +36,7 @@ class _HostPart:
         offsets = {host: self._flag_bytes + index * self._scratch_bytes for index, host in enumerate(self._hosts)}
         for host, offset in offsets.items():
             # A preference only: a container may forbid it, and a saved topology may name nodes that do not exist.
-            _native.prefer_numa_node(address + offset, self._scratch_bytes, -1 - host)
+            resources.prefer_node(address + offset, self._scratch_bytes, -1 - host)
         whole = Pinned(address, resources.pin(device, address, self.nbytes))
         return {host: whole.plus(offset) for host, offset in offsets.items()}, whole
 
@@ -47,19 +45,26 @@ class GpuMemory:
     """The scratch and flags of a world on GPUs. Make it before the state is mapped, then `allocate`, then `open`."""
 
     def __init__(
-        self, state: SharedState, devices: Mapping[int, int], size: int, hosts: Sequence[int], only_sends: bool
+        self,
+        state: SharedState,
+        devices: Mapping[int, int],
+        size: int,
+        hosts: Sequence[int],
+        resources: Resources,
+        only_nccl: bool,
+        has_sends: bool,
     ) -> None:
         self._state, self._devices, self._size, self._device = state, devices, size, next(iter(devices.values()))
-        self._half = _TOKEN_SCRATCH_BYTES if only_sends else staging.GPU_SCRATCH_BYTES
-        self.resources, senders = Resources(), size * (state.process_count > 1)
-        self._buffer_bytes = _TOKEN_SCRATCH_BYTES if only_sends else staging.LOW_LATENCY_BUFFER_BYTES
+        self._half = _TOKEN_SCRATCH_BYTES if only_nccl else staging.GPU_SCRATCH_BYTES
+        self.resources, senders = resources, size * has_sends
+        self._buffer_bytes = _TOKEN_SCRATCH_BYTES if only_nccl else staging.LOW_LATENCY_BUFFER_BYTES
         low_latency_bytes = c.LOW_LATENCY_BUFFERS * self._buffer_bytes
         self._host_half = self._half * staging.HOST_SCRATCH_FACTOR
         self._host_part = _HostPart(size, hosts, self._host_half, low_latency_bytes)
         self._host_offset = state.reserve(self._host_part.nbytes)
         self._staged_pair_bytes = _HostPart(2, [-1], _STAGED_PAIR_BYTES).nbytes
         self._pairs_offset = state.reserve(senders**2 * self._staged_pair_bytes)
-        self._handles_offset = state.reserve(senders * c.MAX_HEAP_BLOCKS * _HANDLE_BYTES)
+        self._handles_offset = state.reserve(senders * c.MAX_HEAP_BLOCKS * c.HANDLE_BYTES)
         self._pair_half = min(_MOST_PAIR_BYTES, _ALL_PAIRS_BYTES // size // mmap.PAGESIZE * mmap.PAGESIZE)
         # Each rank's device memory: the flags of all the ranks, those of its pairs, and its low-latency buffers. These
         # start as zeros. Then comes the scratch of all the ranks, and that of its pairs.
@@ -85,6 +90,18 @@ class GpuMemory:
             self._bases[rank] = self.resources.open(self._device, handle)
         except api.failures() as error:
             return str(error)
+        return None
+
+    def base_of(self, rank: int) -> int:
+        return self._bases[rank]
+
+    def adopt(self, rank: int, device: int, base: int) -> str | None:
+        """Like `open`, for a rank in the same address space, whose memory is at `base` on that device."""
+        try:
+            self.resources.enable_peer(self._device, device)
+        except api.DriverError as error:
+            return str(error)
+        self._bases[rank] = base
         return None
 
     def layout(self) -> ScratchLayout:
@@ -116,7 +133,9 @@ class GpuMemory:
     def open_block(self, rank: int, block: int) -> int:
         """The address in this process of a block of a peer's heap."""
         with api.guarded("opening a peer's array"):
-            return self.resources.open(self._device, ctypes.string_at(self._handle_address(rank, block), _HANDLE_BYTES))
+            return self.resources.open(
+                self._device, ctypes.string_at(self._handle_address(rank, block), c.HANDLE_BYTES)
+            )
 
     def close(self, timeout: float) -> bool:
         """Memory must outlive its use by graphs and peers. False if it does not come free soon: try again later."""
@@ -140,16 +159,16 @@ class GpuMemory:
         """Empty if no other process could open it. CUDA IPC is missing on some systems, such as WSL2."""
         with suppress(*api.failures()):
             if self._state.process_count > 1:
-                return bytes(api.cupy().cuda.runtime.ipcGetMemHandle(address))
+                return self.resources.export(self._device, address)
         return b""
 
     def _handle_address(self, rank: int, block: int) -> int:
-        return int(self._state.address + self._handles_offset + (rank * c.MAX_HEAP_BLOCKS + block) * _HANDLE_BYTES)
+        return int(self._state.address + self._handles_offset + (rank * c.MAX_HEAP_BLOCKS + block) * c.HANDLE_BYTES)
 
     def _publish(self, add_block: Callable[[int, int], None], block: int, address: int, nbytes: int) -> None:
         # Blocks grow by a quarter each, so these reach past any GPU's memory.
         if block == c.MAX_HEAP_BLOCKS:
             raise DeviceError("empty has used up its blocks of device memory. Drop some of its arrays.")
         if handle := self._export(address):
-            ctypes.memmove(self._handle_address(self._state.process, block), handle, _HANDLE_BYTES)
+            ctypes.memmove(self._handle_address(self._state.process, block), handle, c.HANDLE_BYTES)
         add_block(address, nbytes)

@@ -18,8 +18,7 @@ _BYTES_PER_THREAD = 1 << 20
 
 
 def loop_for(arithmetic: Arithmetic) -> int:
-    name = f"{arithmetic.scalar}_{arithmetic.combine}" + f"_{arithmetic.wire}" * bool(arithmetic.wire_number)
-    return _native.find_loop(_native.instruction_sets()[0], name)
+    return _native.find_loop(_native.instruction_sets()[0], arithmetic.loop_name)
 
 
 class TileExecutor(Executor):
