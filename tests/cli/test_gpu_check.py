@@ -29,6 +29,8 @@ def test_one_gpu_passes_and_is_measured_and_a_sanitizer_is_used(tmp_path):
     status, report, verdicts = check(tmp_path, "one-h100", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert verdicts.pop("Against NCCL").startswith("skipped")
     assert verdicts.pop("Each protocol against NCCL, in graphs").startswith("skipped")
+    for title in ("as measured", "with topocomm's kernels"):
+        assert verdicts.pop(f"The NCCL library, {title}").startswith("skipped")
     assert (status, set(verdicts.values())) == (0, {"passed"})
     assert "checked --error-exitcode" in report
     assert "a hop through host memory" in report

@@ -12,8 +12,9 @@ from topocomm.integrations.pytorch.dispatch import BACKENDS
 
 def main():
     devices = [torch.device("cpu")]
-    if torch.cuda.is_available():
-        devices.append(torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()))
+    # NCCL needs a GPU for each rank.
+    if torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"]):
+        devices.append(torch.device("cuda", int(os.environ["LOCAL_RANK"])))
         torch.cuda.set_device(devices[-1])
     dist.init_process_group("cpu:gloo,cuda:nccl" if len(devices) > 1 else "gloo", timeout=timedelta(seconds=40))
     if dist.group.WORLD not in BACKENDS:

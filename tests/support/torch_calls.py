@@ -48,9 +48,11 @@ class Calls:
                 self.exchanges,
             ):
                 check(count)
-            self.strided()
             self.coalesced()
-            self.do(dist.barrier)
+            # NCCL's back end refuses strides, and fills the tensor of its barrier with a kernel.
+            if self.device.type == "cpu":
+                self.strided()
+                self.do(dist.barrier)
         if transfers:
             self.transfers(count)
 
@@ -113,7 +115,7 @@ class Calls:
         same(part, self.values(self.last, count, seed=self.rank))
 
     def exchanges(self, count):
-        for is_in_place in (False, True):
+        for is_in_place in {False, self.device.type == "cpu"}:
             own = self.own(self.size, count)
             self.do(dist.all_to_all_single, got := own if is_in_place else self.blank(self.size, count), own)
             same(got, self.every(self.size, count)[:, self.rank])
@@ -145,7 +147,9 @@ class Calls:
         same(own, expected)
 
     def coalesced(self):
-        tensors = [self.own(3), self.own(2, 2), self.own(4, dtype=torch.int64)]
+        # NCCL's back end takes only one type.
+        last = torch.int64 if self.device.type == "cpu" else torch.float32
+        tensors = [self.own(3), self.own(2, 2), self.own(4, dtype=last)]
         wholes = [self.blank(self.size, 3), self.blank(self.size, 1)]
         parts = [self.blank(2), self.blank(1)]
         batches = [
@@ -159,7 +163,7 @@ class Calls:
                 for function, *arguments in batch:
                     function(*arguments, group=self.group)
             manager.wait()
-        same(tensors, [self.every(3).sum(0), self.every(2, 2).sum(0), self.every(4, dtype=torch.int64).sum(0)])
+        same(tensors, [self.every(3).sum(0), self.every(2, 2).sum(0), self.every(4, dtype=last).sum(0)])
         same(wholes, [self.every(3), self.every(1)])
         same(parts, [self.every(self.size, rows).sum(0)[self.rank] for rows in (2, 1)])
 

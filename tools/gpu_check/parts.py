@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from tools import vgpu
+from topocomm.runtime.cuda import nccl
 
 _PYTHON = (sys.executable, "-m")
 _MOST_PROCESSES = 4
@@ -44,10 +45,24 @@ def parts(gpus: int, is_quick: bool) -> list[Part]:
     few = ("--rounds", "2", "--calls", "2") * small
     sweep = ("--all-paths", "--seconds", "30", *("--sizes", "1K,16K", "--rounds", "1") * small)
     tests = ("-q", "--tb=short", "-p", "no:cacheprovider", "-m", "any_gpu and not full", *("-k", "graphs") * is_quick)
+    run, client = (*_PYTHON, "topocomm", "run", "--"), (*_PYTHON, "tools.gpu_check.nccl_library")
+    no_nccl, on_one_gpu = None if nccl.version() else "NCCL is not installed", {}
+    no_ranks = "NCCL before 2.30 needs two GPUs" if gpus < 2 and (nccl.version() or 0) < 23000 else None
+    if gpus < 2:
+        on_one_gpu["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
     return [
         Part("The machine", 20, (*_PYTHON, "topocomm", "topo")),
         Part("The default path in one process", 90, collectives),
         Part("The default path with a process for each rank", 90, (*launch, *collectives)),
+        Part("The NCCL library with one rank", 40, (*run, *client), no_nccl),
+        Part("The NCCL library, as measured", 90, (*run, *launch, *client), no_nccl or no_ranks, on_one_gpu),
+        Part(
+            "The NCCL library, with topocomm's kernels",
+            90,
+            (*run, *launch, *client),
+            no_nccl or no_ranks,
+            on_one_gpu | {"TOPOCOMM_ALGORITHM": "direct"},
+        ),
         Part("doctor", 90, (*_PYTHON, "topocomm", "doctor")),
         Part(
             "The short kernel and the copy engine, in graphs",

@@ -1,7 +1,6 @@
-"""vLLM's own communicators, with the plug-in loaded as vLLM loads it."""
+"""vLLM's own communicators, with nothing but TOPOCOMM=1."""
 
 import os
-import sys
 
 import pytest
 import torch
@@ -19,9 +18,7 @@ ON_GPUS = ON_LOOPBACK | {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE
 
 def tensor_parallel_group(backend):
     from vllm.distributed import parallel_state
-    from vllm.plugins import load_general_plugins
 
-    load_general_plugins()
     size = int(os.environ["WORLD_SIZE"])
     parallel_state.init_distributed_environment(size, rank(), "env://", rank(), backend)
     return parallel_state.init_model_parallel_group([list(range(size))], rank(), backend, group_name="tp")
@@ -44,7 +41,7 @@ def test_every_collective_on_cpu_ranks_goes_through_topocomm():
 
 def on_gpus(breaks=False):
     if breaks and rank():
-        sys.modules["cupy"] = None
+        os.environ["TOPOCOMM_ALGORITHM"] = "ring"
     torch.cuda.set_device(device := torch.device("cuda", rank()))
     zeros = torch.zeros
     # For PyNccl's warm-up, as filling on the GPU is a precompiled kernel.
@@ -77,8 +74,9 @@ def on_gpus(breaks=False):
 
 @pytest.mark.parametrize("machine", ["bridged-pairs", "pcie-no-p2p"])
 def test_three_gpus_eagerly_and_in_a_graph(machine):
-    outcome = job(on_gpus, 3, machine=machine, env=ON_GPUS | {"TOPOCOMM_LOG": "info", "TOPOCOMM_ENGINE": "fused"})
+    outcome = job(on_gpus, 3, machine=machine, env=ON_GPUS | {"TOPOCOMM_ENGINE": "fused"})
     assert outcome == [0] * 3
+    assert "in replays of graphs" in outcome.stderr
 
 
 def test_where_nccl_is_chosen_the_graph_has_its_calls():
@@ -88,4 +86,4 @@ def test_where_nccl_is_chosen_the_graph_has_its_calls():
 def test_if_it_cannot_start_on_one_rank_vllm_keeps_everything():
     outcome = job(on_gpus, 3, True, machine="bridged-pairs", env=ON_GPUS)
     assert outcome == [9] * 3
-    assert outcome.stderr.count("CuPy is not installed") == 1
+    assert outcome.stderr.count("Every rank needs the same") == 1
