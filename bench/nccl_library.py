@@ -17,6 +17,7 @@ import cupy
 import topocomm
 from bench.timing import interleaved, machine
 from tools.nccl_client import address_of, join, real_function
+from topocomm.integrations.nccl import library
 
 _COUNT, _FLOAT32, _INT32, _SUM, _AVERAGE = 1024, 7, 2, 0, 4
 _LOOPS = """
@@ -44,13 +45,14 @@ def main() -> None:
     given, loops, pointer = parser.parse_args(), _compiled(_LOOPS), ctypes.c_void_p
     # topocomm then serves every call that it can make, and it has no average of integers.
     os.environ.update(TOPOCOMM_ALGORITHM="direct", TOPOCOMM_PROBE="0", TOPOCOMM_LOG="warning")
-    topocomm.enable()
+    library.load()
     with topocomm.init("cpu") as hosts:
         comm, array = join(hosts), cupy.zeros(_COUNT, cupy.float32)
         stream, kernel = (
             cupy.cuda.Stream(non_blocking=True),
             cupy.RawKernel('extern "C" __global__ void bare(float *) {}', "bare"),
         )
+        is_last, has_begun = hosts.rank == hosts.size - 1, list[bool]()
         place, on = pointer(array.data.ptr), pointer(stream.ptr)
 
         def reducing(function: Any, kind: int, op: int) -> Any:
@@ -60,9 +62,15 @@ def main() -> None:
             for _ in range(given.calls):
                 kernel((1,), (32,), (array,), stream=stream)
 
-        def settle() -> None:
+        def take_turns() -> None:
+            """The last rank, which compares the calls and is the one reported, calls when the others have."""
+            if not is_last and has_begun:
+                hosts.barrier()
+            has_begun.append(True)
             stream.synchronize()
             hosts.barrier()
+            if is_last:
+                hosts.barrier()
 
         launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernel
         rivals = {
@@ -72,9 +80,11 @@ def main() -> None:
             "passed": reducing(address_of("ncclAllReduce"), _INT32, _AVERAGE),
             "nccl": reducing(real_function("ncclAllReduce"), _INT32, _AVERAGE),
         }
-        us = {name: each * 1e6 / given.calls for name, each in interleaved(rivals, given.rounds, 1, settle).items()}
-        settle()
-        if hosts.rank == 0:
+        us = {name: each * 1e6 / given.calls for name, each in interleaved(rivals, given.rounds, 1, take_turns).items()}
+        if not is_last:
+            hosts.barrier()
+        stream.synchronize()
+        if is_last:
             gpu = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
             print(f"Host time of {hosts.size} processes, measured on {machine()} with {gpu}: medians of rounds")
             print(f"A bare launch: {us['cupy']:.2f} us through CuPy, {us['driver']:.2f} us through the driver")

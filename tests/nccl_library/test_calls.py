@@ -1,5 +1,6 @@
 """What the library serves, in each way that NCCL programs call."""
 
+import ctypes
 import json
 import os
 import re
@@ -203,12 +204,17 @@ def as_measured():
                     comm.all_reduce(row)
         assert_same_bits([comm.values(each) for comm, each in zip(comms, arrays, strict=True)], [sum(inputs)] * 2)
         note()
+    for comm, array in zip(comms, arrays, strict=True):
+        place, window = nccl.address(array.data.ptr), ctypes.byref(nccl.address())
+        nccl.checked(nccl.library().ncclCommWindowRegister(comm.handle, place, ctypes.c_size_t(4096), window, 1))
+    check_sum(comms)
+    note()
     return found
 
 
 def test_it_takes_what_was_measured_to_be_faster_and_no_memory_before_that():
     outcome = job(as_measured, 1, env={"TOPOCOMM_PROBE": "0"})
-    assert outcome == [[[2, False], [0, True], [0, True], [10, True]]]
+    assert outcome == [[[2, False], [0, True], [0, True], [10, True], [2, True]]]
     assert "rank 0: saved 12.0 us against NCCL's 16.0 us for 4 calls" in outcome.stderr
 
 

@@ -196,3 +196,15 @@ def test_with_a_link_that_drops_data_every_call_is_right_or_refused():
     assert job(over_a_broken_link, 2, env={}, **broken) == [2, 2]
     for text in job(over_a_broken_link, 2, env={"NCCL_P2P_LEVEL": "SYS"}, **broken):
         assert "Only NCCL could make this send" in text
+
+
+def made_in_a_group():
+    identity = nccl.new_id()
+    with nccl.group():
+        comms = [Comm.create(identity, 2, each, each) for each in range(2)]
+    check_shift(comms)
+    return reached_nccl()
+
+
+def test_communicators_that_are_made_in_a_group_keep_off_that_link_too():
+    assert job(made_in_a_group, 1, env={}, machine="bridged-pairs", flags=["--fault", "drop:0-1"]) == [2]

@@ -17,11 +17,14 @@ enum { PREMULTIPLIED = 5 };
 enum { NCCL_CUDA_ERROR = 1, NCCL_SYSTEM_ERROR = 2, NCCL_INVALID_ARGUMENT = 4, NCCL_INVALID_USAGE = 5, NCCL_REMOTE_ERROR = 6 };
 enum { ID_BYTES = 128, BUS_ID_BYTES = 32, ANSWER_BYTES = 2048 };
 
+/* What may make NCCL faster than it was measured to be: other calls in the same group, or memory registered as a window. */
+enum { AS_MEASURED = 0, AMONG_MANY = 1, WITH_WINDOWS = 2 };
+
 /* What is prepared once. The type and the op are NCCL's numbers, and are 0 unless the call reduces. */
 typedef struct {
     long long size_class;
     int collective, type, op, root, is_captured;
-    int is_fused; /* It is one of several in a group, which NCCL makes faster together. */
+    int circumstance;
 } CallKind;
 
 /* A `Description` for each rank follows an EXPLAIN that names a call. */

@@ -88,3 +88,10 @@ int ncclSend(const void *input, size_t count, int type, int peer, void *comm, vo
 int ncclRecv(void *output, size_t count, int type, int peer, void *comm, void *stream) {
     return make_request(&(Request){RECEIVE, NULL, output, count, type, 0, peer, comm, stream});
 }
+
+/* All the ranks make this call, so they go on choosing alike. */
+int ncclCommWindowRegister(void *comm, void *buffer, size_t bytes, void **window, int flags) {
+    Rank *rank = find_rank(comm);
+    if (rank) rank->has_windows = true, release_rank(rank);
+    return from_nccl(real.ncclCommWindowRegister(comm, buffer, bytes, window, flags));
+}

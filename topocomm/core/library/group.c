@@ -32,7 +32,7 @@ int add_to_group(const Request *request) {
 static int leave_many_calls_to_nccl(const struct Group *ended) {
     for (Request *each = ended->requests; each < ended->requests + ended->count; each++) {
         if (!is_served(each) || !each->rank->in_group.is_slower) continue;
-        each->kind.is_fused = true;
+        each->kind.circumstance = AMONG_MANY;
         const int error = look_up_kind(each) ?: forward(each);
         if (error) return error;
     }

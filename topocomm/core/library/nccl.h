@@ -29,6 +29,7 @@ int ncclCommDestroy(void *comm);
 int ncclCommAbort(void *comm);
 int ncclCommGetAsyncError(void *comm, int *error);
 const char *ncclGetLastError(void *comm);
+int ncclCommWindowRegister(void *comm, void *buffer, size_t bytes, void **window, int flags);
 int ncclGroupStart(void);
 int ncclGroupEnd(void);
 int ncclGroupSimulateEnd(void *estimate);
@@ -47,7 +48,7 @@ int ncclRecv(void *output, size_t count, int type, int peer, void *comm, void *s
 // clang-format off
 #define FOR_EACH_FUNCTION(X) \
     X(ncclCommInitRank) X(ncclCommInitRankConfig) X(ncclCommInitRankScalable) X(ncclCommInitAll) X(ncclCommSplit) X(ncclCommShrink) \
-    X(ncclCommRevoke) X(ncclCommDestroy) X(ncclCommAbort) X(ncclCommGetAsyncError) X(ncclGetLastError) \
+    X(ncclCommRevoke) X(ncclCommDestroy) X(ncclCommAbort) X(ncclCommGetAsyncError) X(ncclGetLastError) X(ncclCommWindowRegister) \
     X(ncclGroupStart) X(ncclGroupEnd) X(ncclGroupSimulateEnd) X(ncclAllReduce) X(ncclReduce) X(ncclReduceScatter) X(ncclBroadcast) \
     X(ncclBcast) X(ncclAllGather) X(ncclAlltoAll) X(ncclGather) X(ncclScatter) X(ncclSend) X(ncclRecv)
 // clang-format on

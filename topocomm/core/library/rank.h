@@ -48,6 +48,7 @@ typedef struct Rank {
     pthread_mutex_t turn; /* Keeps an abort from closing the dispatcher under another thread's call. */
     Ledger *ledger;
     KnownKind *kinds[KIND_BUCKETS];
+    bool has_windows;
     Tally in_group;
     atomic_int error; /* Once the helper has explained a failure. */
     char error_text[ANSWER_BYTES];

@@ -40,6 +40,7 @@ int classify(Request *request) {
     const int64_t each = segment_bytes(request);
     const bool has_parts = source_of(collective) == EACH || target_of(collective) == EACH;
     request->kind = (CallKind){is_collective(request) ? size_class(each * (has_parts ? size : 1), each) : 0, collective};
+    if (request->rank->has_windows) request->kind.circumstance = WITH_WINDOWS;
     if (reduces(request)) request->kind.type = request->type, request->kind.op = lesser(request->op, PREMULTIPLIED);
     if (is_rooted(collective)) request->kind.root = request->root;
     if (read_capture(request)) return remember_error(NCCL_CUDA_ERROR, "CUDA does not accept the call's stream.");

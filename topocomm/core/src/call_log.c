@@ -3,10 +3,11 @@
 #include <sched.h>
 #include <stdio.h>
 
+#include "loops.h"
 #include "peers.h"
 #include "timing.h"
 
-enum { YIELD_NANOSECONDS = 1000000, SLEEP_NANOSECONDS = 100000 };
+enum { YIELD_NANOSECONDS = 1000000, SLEEP_NANOSECONDS = 100000, USUAL_TEXT_BYTES = 192 };
 
 /* Negative if the word is of an earlier call than `own`, and 0 if it is of the same. The numbers may wrap. */
 static int64_t calls_ahead(uint64_t word, uint64_t own) {
@@ -108,5 +109,9 @@ Outcome log_call(Dispatcher *dispatcher, const Call *call) {
     const uint64_t hash = hash_of(call) >> (64 - LOG_NUMBER_SHIFT);
     __atomic_store_n(&own->words[number % LOGGED_CALLS], number << LOG_NUMBER_SHIFT | hash, __ATOMIC_SEQ_CST);
     atomic_store_explicit(&dispatcher->logged, own->latest = number, memory_order_release);
+    /* The ring is larger than the nearer caches, and the store above waits for the description's lines. */
+    const Description *next = &own->descriptions[(number + 1) % LOGGED_CALLS];
+    for (int at = 0; at < USUAL_TEXT_BYTES; at += LINE_BYTES) __builtin_prefetch(next->text + at, true);
+    __builtin_prefetch(next->shape, true);
     return await_confirmed(dispatcher, call, 0);
 }

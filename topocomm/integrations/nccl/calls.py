@@ -18,6 +18,10 @@ from topocomm.tuning.selector import Selector
 
 # The low-latency kernels that serve any size serve one of these.
 _SHORT_SIZES = [1 << shift for shift in range(10, 22, 2)]
+_CIRCUMSTANCES = {
+    c.AMONG_MANY: "NCCL makes the calls of one group together",
+    c.WITH_WINDOWS: "NCCL was not measured with the windows that this program has registered",
+}
 
 
 class Forwarder(Executor):
@@ -48,12 +52,13 @@ class Calls:
     ) -> None:
         self._selector, self._size, self._deterministic = selector, len(global_ranks), deterministic
         self._preparer = Preparer(selector, global_ranks, rank, count=tally.count)
+        self._goes_by_times = not selector.paths.no_nccl and selector.algorithm == "auto"
         self._connect, self._why_not, self._loaded = connect, why_not, set[object]()
 
     def prepare(self, kind: Any) -> Prepared:
         """Every rank gets the same path for a `CallKind`. It raises `ArgumentError` if no path may make the call."""
         key, why = kinds.key_of(kind, self._deterministic)
-        why = self._why_not or why or ("NCCL makes the calls of one group together" if kind.is_fused else None)
+        why = self._why_not or why or (_CIRCUMSTANCES.get(kind.circumstance) if self._goes_by_times else None)
         if why:
             return self._forwarded(key, why)
         # First by the selector that needs no connection, as the ranks are connected at different points of their calls.
@@ -67,7 +72,7 @@ class Calls:
         logger().info("%s of about %s: %s, as %s", key.collective, format_size(key.size_class), candidate, reason)
         self._load_short_kernels(connected, key)
         prepared = self._preparer.prepare(key, candidate)
-        if not connected.paths.no_nccl and connected.algorithm == "auto":
+        if self._goes_by_times:
             times = (connected.measured_seconds(key, each) or 0 for each in (candidate, connected.nccl))
             prepared.seconds, prepared.nccl_seconds = times
         return prepared

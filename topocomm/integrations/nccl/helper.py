@@ -46,6 +46,8 @@ def _serve_rank(questions: int, orders: int) -> None:
         _ranks.add(rank := Rank(program))
         try:
             rank.serve()
+        except OSError as error:
+            config.logger().warning("The helper has had to give up a rank: %s", error)
         finally:
             rank.conclude()
             _ranks.discard(rank)

@@ -1,9 +1,9 @@
 """Loads the library into this process, or gives the variables that load it into any program."""
 
+import ctypes
 import os
 import re
 import sys
-from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 
 from topocomm.errors import ArgumentError
@@ -18,7 +18,7 @@ def enable() -> None:
     """
     from topocomm.config import logger
 
-    if is_nccl_loaded() and not _is_loaded(PATH):
+    if is_nccl_loaded() and not _loaded_copy():
         logger().warning(
             "NCCL was loaded before topocomm.enable(). That is too late for the communicators that exist, and for the "
             "functions that have been looked up by name. To reach all, call it first, or set TOPOCOMM=1."
@@ -37,18 +37,13 @@ def load_if_switched_on() -> None:
         from topocomm.config import switch
 
         switch("TOPOCOMM", False)
-    # Under `topocomm run`, the library may be that of another environment.
-    if not any(_is_loaded(each) for each in os.environ.get("LD_PRELOAD", "").split(":") if "_nccl_library" in each):
-        load()
+    load()
 
 
-@cache
 def load() -> None:
-    import ctypes
-
-    if not _is_loaded(PATH):
-        os.environ["TOPOCOMM_PYTHON"] = sys.executable
-    ctypes.CDLL(PATH).topocomm_enable()
+    if not (path := _loaded_copy()):
+        os.environ["TOPOCOMM_PYTHON"], path = sys.executable, PATH
+    ctypes.CDLL(path).topocomm_enable()
 
 
 def is_nccl_loaded() -> bool:
@@ -68,9 +63,13 @@ def variables() -> dict[str, str]:
     return {"TOPOCOMM": "1", "TOPOCOMM_PYTHON": sys.executable, **paths}
 
 
-def _is_loaded(library: str) -> bool:
-    import ctypes
+def _loaded_copy() -> str | None:
+    """Under `topocomm run`, it may be that of another environment."""
+    preloaded = (each for each in os.environ.get("LD_PRELOAD", "").split(":") if "_nccl_library" in each)
+    return next(filter(_is_loaded, (*preloaded, PATH)), None)
 
+
+def _is_loaded(library: str) -> bool:
     try:
         return bool(ctypes.CDLL(library, os.RTLD_NOLOAD | os.RTLD_LAZY))
     except OSError:

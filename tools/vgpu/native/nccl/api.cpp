@@ -163,6 +163,7 @@ ncclResult_t ncclCommInitAll(ncclComm_t *handles, int size, const int *ordinals)
     for (int rank = 0; rank < size; ++rank) {
       ranks.push_back(std::make_shared<nccl::Communicator>(id, size, rank, devices::gpu_of(ordinals ? ordinals[rank] : rank)));
     }
+    for (const auto &communicator : ranks) communicator->arrive();
     for (const auto &communicator : ranks) communicator->connect(*communicator);
     for (const auto &communicator : ranks) *handles++ = communicator_handles.add(communicator);
   });
@@ -232,6 +233,13 @@ ncclResult_t ncclCommDeregister(const ncclComm_t handle, void *registration) {
     registrations.remove(registration);
   });
 }
+
+// As in NCCL without symmetric memory, the window is an ordinary registration.
+ncclResult_t ncclCommWindowRegister(ncclComm_t handle, void *buffer, size_t bytes, ncclWindow_t *window, int) {
+  return ncclCommRegister(handle, buffer, bytes, reinterpret_cast<void **>(window));
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t handle, ncclWindow_t window) { return ncclCommDeregister(handle, window); }
 
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t type, ncclScalarResidence_t residence,
                                       ncclComm_t handle) {

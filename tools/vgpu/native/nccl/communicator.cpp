@@ -127,8 +127,13 @@ Communicator::Communicator(const ncclUniqueId &id, int size, int rank, int gpu, 
     munmap(shared_, file_bytes());
     throw Error{ncclInvalidUsage, concat("rank ", rank, " is taken")};
   }
-  own.gpu = gpu, own.p2p_level = p2p_level(size), own.interface = own_interface;
-  own.size = size;
+  own.gpu = gpu, own.interface = own_interface;
+}
+
+// In a group, NCCL reads its level only at the end (ncclAsyncLaunch in group.cc, and paths.cc).
+void Communicator::arrive() {
+  shared_->members[rank].p2p_level = p2p_level(size);
+  shared_->members[rank].size = size;
 }
 
 Communicator::~Communicator() { munmap(shared_, file_bytes()); }
@@ -163,6 +168,7 @@ std::shared_ptr<Communicator> Communicator::split(int color, int key, bool child
 }
 
 void Communicator::connect(const Communicator &owner) {
+  arrive();
   for (int other = 0; other < size; ++other) {
     owner.wait_for(other, "joins", [&] { return shared_->members[other].size != 0; });
     if (shared_->members[other].size != size) throw Error{ncclInvalidUsage, "the ranks disagree about their number"};

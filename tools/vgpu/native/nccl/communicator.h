@@ -59,6 +59,7 @@ class Communicator {
 
   // Wait until every rank has been constructed, and choose the ring. Aborting `owner` ends the wait.
   void connect(const Communicator &owner);
+  void arrive();  // The first step of that, for a thread that connects several ranks.
 
   // Wait for every rank's color and key. Gives the connected child, or none for NCCL_SPLIT_NOCOLOR.
   std::shared_ptr<Communicator> split(int color, int key, bool child_blocks);
