@@ -45,6 +45,6 @@ def join(hosts: ProcessCommunicator) -> ctypes.c_void_p:
     identity, comm = _UniqueId(), ctypes.c_void_p()
     if hosts.rank == 0:
         call("ncclGetUniqueId", ctypes.byref(identity))
-    hosts.broadcast(np.frombuffer(identity, np.uint8), root=0)
+    hosts.broadcast(np.frombuffer(memoryview(identity), np.uint8), root=0)
     call("ncclCommInitRank", ctypes.byref(comm), hosts.size, identity, hosts.rank)
     return comm

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -112,6 +113,20 @@ def test_an_abort_ends_a_kernel_that_waits():
     assert is_spoiled
     assert code == nccl.REMOTE_ERROR
     assert "rank 0 aborted" in text
+
+
+def aborting_a_split():
+    comm, _ = Comm.for_all([0, 1])
+    with ThreadPoolExecutor(1) as pool:
+        split = pool.submit(comm.split, 0)
+        assert poll(lambda: vgpu.calls()["ncclCommSplit"], 60)
+        state = comm.state
+        comm.abort()
+        return state, isinstance(split.exception(60), nccl.NcclError)
+
+
+def test_an_abort_ends_a_split_whose_peer_never_comes():
+    assert job(aborting_a_split, 1) == [[0, True]]
 
 
 def giving_up_on_creation():

@@ -1,6 +1,8 @@
 """The ways to switch the library on, and what a program is told if it is not reached."""
 
+import ctypes
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -43,6 +45,26 @@ def test_a_c_program_is_reached_however_it_is_linked(tmp_path, flags):
     assert reached == 0
     assert "rank 0: all_reduce: 20 calls, 320 KiB, by direct" in said
     assert "warning" not in said
+
+
+_PLUGIN = """
+#include <stdlib.h>
+int ncclGroupEnd(void);
+__attribute__((constructor)) static void register_it(void) { *(void **)atol(getenv("REGISTRY")) = ncclGroupEnd; }
+"""
+
+
+def registering(plugin):
+    own, registered = ctypes.cast(library().ncclGroupEnd, ctypes.c_void_p), ctypes.c_void_p()
+    os.environ["REGISTRY"] = str(ctypes.addressof(registered))
+    ctypes.CDLL(plugin)
+    return registered.value == own.value
+
+
+def test_a_plugin_is_reached_before_its_constructors_run(tmp_path):
+    build = ["gcc", "-shared", "-fPIC", "-xc", "-", "-xnone", REAL_NCCL, "-o", tmp_path / "plugin.so"]
+    subprocess.run(build, input=_PLUGIN, text=True, check=True, timeout=120)
+    assert job(registering, 1, str(tmp_path / "plugin.so")) == [True]
 
 
 def test_the_exports_of_env_do_the_same_and_can_be_switched_off(tmp_path):

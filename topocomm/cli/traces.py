@@ -80,7 +80,6 @@ def _event(field: Field, group: TracedGroup, machine: str) -> Event:
     details = field["args"]
     kind, path, why, error = (details[name].optional(Field.text) for name in ("type", "path", "why", "error"))
     number = None if details["pair"].value else details["number"].optional(lambda each: each.integer(0, 2**63))
-    number = number or None
     start, seconds = (field[name].number(0, 1e18) / 1e6 for name in ("ts", "dur"))
     rank, name, nbytes = field["pid"].integer(0, 2**31), field["name"].text(), details["bytes"].integer(0, 2**63)
     return Event(group, rank, machine, name, kind, path, why, error, number, nbytes, start, seconds)

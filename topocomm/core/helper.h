@@ -72,8 +72,8 @@ typedef struct {
 enum {
     SHARE_FILE = 32,   /* bytes. Gives an address. */
     KEEP_FILE = 33,    /* Gives one more than its descriptor. */
-    SET_VARIABLE = 34, /* A name and a value as the data, each ending with a zero byte. */
-    DROP_FILES = 35    /* No GPU uses the mapping any more. */
+    SET_VARIABLE = 34, /* NAME=value as the data. */
+    ALLOW_UNMAP = 35   /* No GPU uses the mapping any more. */
 };
 
 /* The data follows it. The library sends it back without. */

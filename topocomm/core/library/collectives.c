@@ -25,24 +25,25 @@ static bool is_known(const Request *request) {
 }
 
 static int make_alone(Request *request) {
-    const int result = begin_request(request, false) ?: is_served(request) ? 0 : forward(request);
+    int result = add_to_launch(request) ?: begin_request(request, false);
+    if (!result && !is_served(request)) result = order_streams_of(request->rank, before_nccl_launch) ?: forward(request);
     end_request(request);
-    return result;
+    return after_launch(request->rank, result);
 }
 
 static int make_request(Request *request) {
     Rank *rank = request->rank = find_rank(request->comm);
-    if (!rank) return spoil_group(pass_on(request));
+    if (!rank) return fail_group(pass_on(request));
     await_joined(rank);
     int result;
     if (!rank->dispatcher.config || rank->is_revoked || !is_known(request))
         result = pass_on(request);
     else if (!(result = classify(request)) && is_in_group())
-        return spoil_group(add_to_group(request));
+        return fail_group(add_to_group(request));
     else if (!result)
         result = make_alone(request);
     release_rank(rank);
-    return spoil_group(result);
+    return fail_group(result);
 }
 
 int ncclAllReduce(const void *input, void *output, size_t count, int type, int op, void *comm, void *stream) {

@@ -16,7 +16,7 @@
 #include "sockets.h"
 
 /* This thread's ranks that have signed in, and whose communicators NCCL has yet to make. */
-static __thread Rank *unmade;
+static __thread Rank *pending;
 
 static int current_device(void) {
     int device = 0;
@@ -37,22 +37,45 @@ static Rank *sign_in(Question identity) {
     Rank *rank = new_rank();
     if (!rank) return NULL;
     identity.topic = SIGN_IN, identity.has_own_context = has_own_context(identity.device);
-    rank->identity = identity, rank->next_in_group = unmade, unmade = rank;
+    rank->hash = identity.lineage;
+    for (int i = 0; i < ID_BYTES; i++) rank->hash = mix(rank->hash, identity.id[i]);
+    rank->identity = identity, rank->next_in_group = pending, pending = rank;
     send_all(rank->questions, &identity, sizeof identity);
     return rank;
 }
 
 void before_creations(void) {
     Answer answer;
-    for (Rank *rank = unmade; rank; rank = rank->next_in_group)
+    for (Rank *rank = pending; rank; rank = rank->next_in_group)
         if (!await_answer(rank, &answer)) report_lost_helper();
 }
 
-static int real_state(const Rank *rank) {
+/* NCCL's function must not run in two threads at once for one communicator. The program's own threads stay out of it while
+ * they are told that the communicator, or a child of it, is not ready. */
+static pthread_mutex_t polling = PTHREAD_MUTEX_INITIALIZER;
+
+static int poll_nccl(const Rank *rank) {
     int state = 0;
-    if (rank->parent && (real.ncclCommGetAsyncError(rank->parent->comm, &state) || state)) return state ?: NCCL_SYSTEM_ERROR;
+    if (rank->is_made_later && (real.ncclCommGetAsyncError(rank->parent->comm, &state) || state)) return state ?: NCCL_SYSTEM_ERROR;
     void *comm = __atomic_load_n(&rank->comm, __ATOMIC_ACQUIRE);
     return !comm || real.ncclCommGetAsyncError(comm, &state) ? NCCL_SYSTEM_ERROR : state;
+}
+
+static bool is_abandoned(const Rank *rank) { return rank->is_leaving || (rank->is_made_later && rank->parent->is_leaving); }
+
+static int real_state(const Rank *rank) {
+    pthread_mutex_lock(&polling);
+    const int state = is_abandoned(rank) ? NCCL_IN_PROGRESS : poll_nccl(rank);
+    pthread_mutex_unlock(&polling);
+    return state;
+}
+
+void stop_creation(Rank *rank) {
+    pthread_mutex_lock(&polling);
+    rank->is_leaving = true;
+    pthread_mutex_unlock(&polling);
+    if (rank->phase == JOINING) shutdown(rank->questions, SHUT_RDWR);
+    await_joined(rank);
 }
 
 static void join_peers(Rank *rank) {
@@ -72,14 +95,14 @@ static void join_peers(Rank *rank) {
 static void *finish(void *argument) {
     Rank *rank = argument, *parent = rank->parent;
     int state;
-    while ((state = real_state(rank)) == NCCL_IN_PROGRESS && !rank->is_leaving && !(parent && parent->is_leaving)) poll(NULL, 0, 1);
+    while ((state = real_state(rank)) == NCCL_IN_PROGRESS && !is_abandoned(rank)) poll(NULL, 0, 1);
     if (!state) join_peers(rank);
     if (state) shutdown(rank->questions, SHUT_RDWR);
     if (parent && !state) enter_rank(rank);
     rank->phase = READY;
     if (parent) {
         __atomic_store_n(rank->destination, rank->comm, __ATOMIC_RELEASE);
-        parent->unfinished_children--;
+        parent->unfinished_children -= rank->is_made_later;
         release_rank(parent);
     }
     /* Otherwise NCCL may yet write the handle into it. */
@@ -89,25 +112,24 @@ static void *finish(void *argument) {
 
 static void give_up(Rank *rank) {
     shutdown(rank->questions, SHUT_RDWR);
-    if (rank->parent) {
-        rank->parent->unfinished_children--;
-        release_rank(rank->parent);
-    }
+    if (rank->parent) release_rank(rank->parent);
     if (!rank->parent && rank->comm && take_rank(rank->comm)) release_rank(rank);
     release_rank(rank);
 }
 
 void after_creations(int result) {
     int count = 0, started = 0;
-    for (Rank *rank = unmade; rank; rank = rank->next_in_group) count++;
+    for (Rank *rank = pending; rank; rank = rank->next_in_group) count++;
     pthread_t threads[count + 1];
     bool blocks = result != NCCL_IN_PROGRESS;
-    for (Rank *rank; (rank = unmade);) {
-        unmade = rank->next_in_group;
+    for (Rank *rank; (rank = pending);) {
+        pending = rank->next_in_group;
         if (result && result != NCCL_IN_PROGRESS) {
             give_up(rank);
             continue;
         }
+        rank->is_made_later = rank->parent && (result || !__atomic_load_n(&rank->comm, __ATOMIC_ACQUIRE));
+        if (rank->is_made_later) rank->parent->unfinished_children++;
         blocks &= real_state(rank) != NCCL_IN_PROGRESS;
         rank->phase = JOINING;
         start_thread(&threads[started], finish, rank) ? (void)started++ : (void)finish(rank);
@@ -125,7 +147,7 @@ static void before_real_call(void) {
 }
 
 /* NCCL gives the handle of a new communicator at once, and that of a split when it is ready. */
-static void enter(Rank *rank, void *comm, int result) {
+static void keep_handle(Rank *rank, void *comm, int result) {
     if (rank && (!result || result == NCCL_IN_PROGRESS) && (rank->comm = comm)) enter_rank(rank);
 }
 
@@ -143,7 +165,7 @@ static Rank *sign_in_by_id(void **comm, int size, const UniqueId *id, int rank, 
 }
 
 static int made_by_id(Rank *rank, void **comm, int result) {
-    enter(rank, rank ? *comm : NULL, result);
+    keep_handle(rank, rank ? *comm : NULL, result);
     return after_real_call(result);
 }
 
@@ -172,7 +194,7 @@ int ncclCommInitAll(void **comms, int size, const int *devices) {
     for (int i = 0; i < count; i++) identity.rank = i, identity.device = devices ? devices[i] : i, ranks[i] = sign_in(identity);
     before_real_call();
     const int result = real.ncclCommInitAll(comms, size, devices);
-    for (int i = 0; i < count; i++) enter(ranks[i], comms[i], result);
+    for (int i = 0; i < count; i++) keep_handle(ranks[i], comms[i], result);
     return after_real_call(result);
 }
 
@@ -182,7 +204,7 @@ static void **sign_in_child(Rank *parent, uint64_t number, uint64_t part, void *
     identity.may_wait = false, identity.lineage = mix(mix(identity.lineage, number), part);
     Rank *rank = child ? sign_in(identity) : NULL;
     if (!rank) return child;
-    hold_rank(parent), parent->unfinished_children++;
+    hold_rank(parent);
     rank->parent = parent, rank->destination = child, *child = NULL;
     return &rank->comm;
 }
@@ -206,7 +228,7 @@ int ncclCommShrink(void *comm, int *excluded, int excluded_count, void **child, 
         uint64_t part = 0;
         for (int i = 0; excluded && i < excluded_count; i++) part += mix(1, excluded[i]);
         await_joined(parent);
-        if (flags & ABORTS_PARENT) cut_short(parent);
+        if (flags & ABORTS_PARENT) abort_kernels(parent);
         /* Those that are left out do not call, so the ranks cannot count their shrinks together. */
         child = sign_in_child(parent, 1, part, child);
         release_rank(parent);

@@ -11,3 +11,5 @@ void after_creations(int result);
 
 /* For a program that uses or ends a communicator without having asked whether it is ready. */
 void await_joined(Rank *rank);
+/* Afterwards no thread of ours asks NCCL about this communicator. */
+void stop_creation(Rank *rank);

@@ -5,8 +5,10 @@
 #include <sys/socket.h>
 
 #include "../src/gpu.h"
+#include "../src/libraries.h"
 #include "../src/timing.h"
 #include "creation.h"
+#include "group.h"
 #include "messages.h"
 
 /* A kernel notices a failure within milliseconds, unless it has not started. */
@@ -16,12 +18,12 @@ static bool is_idle(Dispatcher *dispatcher) {
     return queue_is_idle(&dispatcher->queue) && first_running_ticket(dispatcher) == UINT64_MAX && !are_graphs_running(dispatcher);
 }
 
-void cut_short(Rank *rank) {
+void abort_kernels(Rank *rank) {
     const GroupConfig *config = rank->dispatcher.config;
     if (!config) return;
-    const bool is_in_call = pthread_mutex_trylock(&rank->turn);
+    const bool is_in_call = pthread_mutex_trylock(&rank->lock);
     if (is_in_call || !is_idle(&rank->dispatcher)) fail(config->state, ABORTED, 1ULL << config->state->process, "", "");
-    if (!is_in_call) pthread_mutex_unlock(&rank->turn);
+    if (!is_in_call) pthread_mutex_unlock(&rank->lock);
 }
 
 /* The kernels have their own deadline. False if they go on after a failure. */
@@ -36,72 +38,104 @@ static bool await_kernels(Rank *rank) {
 static void leave(Rank *rank, bool is_abort) {
     Dispatcher *dispatcher = &rank->dispatcher;
     Question question = {LEAVE, .is_abort = is_abort};
-    pthread_mutex_lock(&rank->turn);
+    pthread_mutex_lock(&rank->lock);
     if (dispatcher->config) {
         question.has_stopped = await_kernels(rank) && close_dispatcher(dispatcher, GRACE_NANOSECONDS);
         /* Its threads still use it. */
         if (!question.has_stopped) hold_rank(rank);
         ask(rank, &question, NULL, 0, &(Answer){0});
     }
+    close_stream_order(&rank->order);
     for (Mismatch *each; (each = dispatcher->mismatches); free(each)) dispatcher->mismatches = each->next;
     shutdown(rank->questions, SHUT_RDWR);
-    pthread_mutex_unlock(&rank->turn);
+    pthread_mutex_unlock(&rank->lock);
     release_rank(rank);
 }
 
-/* Afterwards no thread of ours asks NCCL about this communicator. */
-static void stop_creation(Rank *rank) {
-    rank->is_leaving = true;
-    if (rank->phase == JOINING) shutdown(rank->questions, SHUT_RDWR);
-    await_joined(rank);
-    while (rank->unfinished_children) poll(NULL, 0, 1);
+/* This thread's ranks that its group destroys or finalizes, after it has made their calls. */
+static __thread Rank *destroyed, *finalized;
+
+static bool has_kernels(Rank *rank) {
+    pthread_mutex_lock(&rank->lock);
+    const bool has_any = !rank->is_leaving && rank->dispatcher.config && !has_rank_failed(rank) && !is_idle(&rank->dispatcher);
+    pthread_mutex_unlock(&rank->lock);
+    return has_any;
 }
 
-static int end(void *comm, bool is_abort) {
+/* The kernels have their own deadline, and an abort ends the wait. */
+int after_endings(int result) {
+    for (Rank *rank; (rank = finalized); release_rank(rank)) {
+        finalized = rank->next_finalized;
+        while (!result && has_kernels(rank)) poll(NULL, 0, 1);
+    }
+    for (Rank *rank; (rank = destroyed); leave(rank, false)) destroyed = rank->next_in_group, stop_creation(rank);
+    return result;
+}
+
+static int after_real_call(int result) { return is_in_group() ? from_nccl(result) : after_endings(from_nccl(result)); }
+
+int ncclCommFinalize(void *comm) {
+    Rank *rank = find_rank(comm);
+    if (rank) await_joined(rank);
+    if (rank && atomic_exchange(&rank->is_finalizing, true))
+        release_rank(rank);
+    else if (rank)
+        rank->next_finalized = finalized, finalized = rank;
+    return after_real_call(real.ncclCommFinalize(comm));
+}
+
+int ncclCommDestroy(void *comm) {
     Rank *rank = take_rank(comm);
-    if (rank && !is_abort) await_joined(rank);
-    if (rank) stop_creation(rank);
-    if (rank && is_abort) cut_short(rank);
-    const int result = (is_abort ? real.ncclCommAbort : real.ncclCommDestroy)(comm);
-    if (rank) leave(rank, is_abort);
+    if (rank) {
+        await_joined(rank);
+        if (!is_in_group()) stop_creation(rank);
+        rank->next_in_group = destroyed, destroyed = rank;
+    }
+    return after_real_call(real.ncclCommDestroy(comm));
+}
+
+int ncclCommAbort(void *comm) {
+    Rank *rank = take_rank(comm);
+    if (rank) stop_creation(rank), abort_kernels(rank);
+    const int result = real.ncclCommAbort(comm);
+    if (rank) leave(rank, true);
     return from_nccl(result);
 }
-
-int ncclCommDestroy(void *comm) { return end(comm, false); }
-int ncclCommAbort(void *comm) { return end(comm, true); }
 
 int ncclCommRevoke(void *comm, int flags) {
     Rank *rank = find_rank(comm);
     if (rank) {
         await_joined(rank);
-        cut_short(rank);
+        abort_kernels(rank);
         rank->is_revoked = true;
         release_rank(rank);
     }
     return from_nccl(real.ncclCommRevoke(comm, flags));
 }
 
-/* 0 if there is nothing to add to NCCL's own state. */
-static int own_state(void *comm) {
-    Rank *rank = find_rank(comm);
-    int state = 0;
-    if (!rank) return 0;
-    if (rank->phase == JOINING || rank->unfinished_children)
-        state = NCCL_IN_PROGRESS;
-    else if (has_rank_failed(rank) && !rank->is_revoked)
-        state = explain_failure(rank, NULL);
-    release_rank(rank);
-    return state;
+static int failure_of(Rank *rank) {
+    return rank->phase == READY && has_rank_failed(rank) && !rank->is_revoked ? explain_failure(rank, NULL) : 0;
 }
 
-int ncclCommGetAsyncError(void *comm, int *error) {
-    const int own = own_state(comm), result = real.ncclCommGetAsyncError(comm, error);
-    if (result) return from_nccl(result);
-    *error = own && (own != NCCL_IN_PROGRESS || !*error) ? own : from_nccl(*error);
+static int read_state(Rank *rank, int *state) {
+    if (rank->phase == JOINING || rank->unfinished_children) return *state = NCCL_IN_PROGRESS, 0;
+    const bool was_launching = rank->is_launching;
+    TRY(from_nccl(real.ncclCommGetAsyncError(rank->comm, state)));
+    if (!*state && was_launching) *state = order_streams_of(rank, end_late_launch);
+    *state = failure_of(rank) ?: from_nccl(*state) ?: rank->is_finalizing && has_kernels(rank) ? NCCL_IN_PROGRESS : 0;
     return 0;
 }
 
+int ncclCommGetAsyncError(void *comm, int *state) {
+    Rank *rank = state ? find_rank(comm) : NULL;
+    if (!rank) return from_nccl(real.ncclCommGetAsyncError(comm, state));
+    const int result = read_state(rank, state);
+    release_rank(rank);
+    return result;
+}
+
 const char *ncclGetLastError(void *comm) {
-    own_state(comm);
+    Rank *rank = find_rank(comm);
+    if (rank) failure_of(rank), release_rank(rank);
     return last_error() ?: real.ncclGetLastError(comm);
 }

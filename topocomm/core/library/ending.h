@@ -4,4 +4,6 @@
 #include "rank.h"
 
 /* Ends the rank's kernels, if any are unfinished. That fails the communicator on every rank. */
-void cut_short(Rank *rank);
+void abort_kernels(Rank *rank);
+/* After the real end of a group, which may have finalized or destroyed communicators. Takes its result, and returns it. */
+int after_endings(int result);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "creation.h"
+#include "ending.h"
 #include "messages.h"
 
 static __thread struct Group {
@@ -13,7 +14,7 @@ static __thread struct Group {
 
 bool is_in_group(void) { return group.depth; }
 
-int spoil_group(int error) {
+int fail_group(int error) {
     if (group.depth && error != NCCL_IN_PROGRESS && !group.error) group.error = error;
     return error;
 }
@@ -40,11 +41,11 @@ static int leave_many_calls_to_nccl(const struct Group *ended) {
 }
 
 /* Numbers each rank's calls, and adds up their times. Returns how many ranks there are. */
-static int tally(const struct Group *ended) {
+static int add_up(const struct Group *ended) {
     int ranks = 0;
-    for (int i = 0; i < ended->count; i++) ended->requests[i].rank->in_group = (Tally){0};
+    for (int i = 0; i < ended->count; i++) ended->requests[i].rank->in_group = (GroupTotals){0};
     for (Request *each = ended->requests; each < ended->requests + ended->count; each++) {
-        Tally *own = &each->rank->in_group;
+        GroupTotals *own = &each->rank->in_group;
         ranks += !(each->position = own->collectives) && is_collective(each);
         own->collectives += is_collective(each);
         if (!is_served(each)) continue;
@@ -54,23 +55,28 @@ static int tally(const struct Group *ended) {
     return ranks;
 }
 
-/* Stable, as the requests lie in one array. */
-static int by_position(const void *first, const void *second) {
+/* Ranks may list their communicators in any order, as NCCL sorts them too. Stable, as the requests lie in one array. */
+static int by_communicator_and_position(const void *first, const void *second) {
     const Request *one = *(Request *const *)first, *other = *(Request *const *)second;
+    if (one->rank->hash != other->rank->hash) return one->rank->hash > other->rank->hash ? 1 : -1;
     return one->position - other->position ?: (one > other) - (one < other);
 }
 
+static bool are_one_call(const Request *one, const Request *other) {
+    return one->rank->hash == other->rank->hash && one->position == other->position;
+}
+
 /* Every rank's first call, then every rank's second. So no GPU's queue fills while another's has nothing. */
-static int launch(const struct Group *ended, bool has_siblings) {
+static int launch(const struct Group *ended, bool has_more_ranks) {
     Request **order = malloc(ended->count * sizeof(Request *));
     int error = order ? 0 : remember_error(NCCL_SYSTEM_ERROR, "There is no memory for the group.");
-    for (int i = 0; order && i < ended->count; i++) order[i] = &ended->requests[i];
-    if (order && has_siblings) qsort(order, ended->count, sizeof *order, by_position);
+    for (int i = 0; !error && i < ended->count; i++) error = add_to_launch(order[i] = &ended->requests[i]);
+    if (!error && has_more_ranks) qsort(order, ended->count, sizeof *order, by_communicator_and_position);
     for (int first = 0, end = 0; !error && first < ended->count; first = end) {
-        while (!error && end < ended->count && order[end]->position == order[first]->position)
-            error = begin_request(order[end++], has_siblings);
+        while (!error && end < ended->count && are_one_call(order[end], order[first])) error = begin_request(order[end++], has_more_ranks);
         for (int i = first; i < end; i++) error = end_request(order[i]) ?: error;
     }
+    for (int i = 0; !error && i < ended->count; i++) error = order_streams_of(order[i]->rank, before_nccl_launch);
     free(order);
     return error;
 }
@@ -90,13 +96,15 @@ int ncclGroupEnd(void) {
     if (!group.depth || --group.depth) return from_nccl(real.ncclGroupEnd());
     const struct Group ended = group;
     group = (struct Group){0};
-    const bool has_siblings = tally(&ended) > 1;
-    const int error = ended.error ?: !ended.count ? 0 : leave_many_calls_to_nccl(&ended) ?: launch(&ended, has_siblings);
-    forget(&ended);
+    const bool has_more_ranks = add_up(&ended) > 1;
+    int error = ended.error ?: !ended.count ? 0 : leave_many_calls_to_nccl(&ended) ?: launch(&ended, has_more_ranks);
     before_creations();
     const int result = real.ncclGroupEnd();
+    error = error ?: from_nccl(result);
+    for (int i = 0; i < ended.count; i++) error = after_launch(ended.requests[i].rank, error);
+    forget(&ended);
     after_creations(result);
-    return error ?: from_nccl(result);
+    return after_endings(error);
 }
 
 /* Nothing is launched. The estimate is NCCL's, for all the calls. */

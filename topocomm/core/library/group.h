@@ -7,4 +7,4 @@ bool is_in_group(void);
 /* Takes over the request's reference to its rank. */
 int add_to_group(const Request *request);
 /* Makes the end of the group give this error too, as NCCL's does. Returns it. */
-int spoil_group(int error);
+int fail_group(int error);

@@ -25,6 +25,7 @@ int ncclCommInitAll(void **comms, int size, const int *devices);
 int ncclCommSplit(void *comm, int color, int key, void **child, NcclConfig *config);
 int ncclCommShrink(void *comm, int *excluded, int excluded_count, void **child, NcclConfig *config, int flags);
 int ncclCommRevoke(void *comm, int flags);
+int ncclCommFinalize(void *comm);
 int ncclCommDestroy(void *comm);
 int ncclCommAbort(void *comm);
 int ncclCommGetAsyncError(void *comm, int *error);
@@ -50,7 +51,7 @@ int ncclRecv(void *output, size_t count, int type, int peer, void *comm, void *s
     X(ncclCommInitRank) X(ncclCommInitRankConfig) X(ncclCommInitRankScalable) X(ncclCommInitAll) X(ncclCommSplit) X(ncclCommShrink) \
     X(ncclCommRevoke) X(ncclCommDestroy) X(ncclCommAbort) X(ncclCommGetAsyncError) X(ncclGetLastError) X(ncclCommWindowRegister) \
     X(ncclGroupStart) X(ncclGroupEnd) X(ncclGroupSimulateEnd) X(ncclAllReduce) X(ncclReduce) X(ncclReduceScatter) X(ncclBroadcast) \
-    X(ncclBcast) X(ncclAllGather) X(ncclAlltoAll) X(ncclGather) X(ncclScatter) X(ncclSend) X(ncclRecv)
+    X(ncclBcast) X(ncclAllGather) X(ncclAlltoAll) X(ncclGather) X(ncclScatter) X(ncclSend) X(ncclRecv) X(ncclCommFinalize)
 // clang-format on
 
 #define POINTER_TO(name) __typeof__(name) *name;

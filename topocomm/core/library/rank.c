@@ -20,7 +20,22 @@ enum { ANSWER_SECONDS = 3600, TABLE_BUCKETS = 256 };
 static pthread_rwlock_t table_lock = PTHREAD_RWLOCK_INITIALIZER;
 static Rank *table[TABLE_BUCKETS];
 
-static void follow_order(Rank *rank, Order *order, const char *data, int file) {
+/* setenv would free the old list under any thread that is reading it. Only the first few orders of a program come here. */
+static void add_variable(const char *assignment) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    const size_t name_bytes = strcspn(assignment, "=") + 1;
+    size_t count = 0, kept = 0;
+    pthread_mutex_lock(&lock);
+    char **old = environ;
+    while (old && old[count]) count++;
+    char **list = calloc(count + 2, sizeof *list), *copy = strdup(assignment);
+    for (size_t i = 0; list && i < count && old[i]; i++)
+        if (strncmp(old[i], assignment, name_bytes)) list[kept++] = old[i];
+    if (list && copy) list[kept] = copy, __atomic_store_n(&environ, list, __ATOMIC_RELEASE);
+    pthread_mutex_unlock(&lock);
+}
+
+static void carry_out_own(Rank *rank, Order *order, const char *data, int file) {
     if (order->action == SHARE_FILE) {
         void *address = mmap(NULL, order->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
         if (address != MAP_FAILED) rank->mapping = address, rank->mapped_bytes = order->bytes, order->result = (uintptr_t)address;
@@ -28,8 +43,8 @@ static void follow_order(Rank *rank, Order *order, const char *data, int file) {
     } else if (order->action == KEEP_FILE) {
         if (file >= 0 && rank->file_count < KEPT_FILES) order->result = 1 + (rank->files[rank->file_count++] = file);
     } else if (order->action == SET_VARIABLE) {
-        setenv(data, data + strlen(data) + 1, true);
-    } else if (order->action == DROP_FILES) {
+        add_variable(data);
+    } else if (order->action == ALLOW_UNMAP) {
         rank->may_unmap = true;
     } else {
         carry_out(order, data);
@@ -37,13 +52,13 @@ static void follow_order(Rank *rank, Order *order, const char *data, int file) {
 }
 
 /* In a thread of its own, so that a peer's first call never waits for this rank's program. */
-static void *follow_orders(void *argument) {
+static void *serve_orders(void *argument) {
     Rank *rank = argument;
     SentOrder sent;
     for (int file = -1; receive_all(rank->orders, &sent, sizeof sent, -1, &file); file = -1) {
         char *data = calloc(sent.data_bytes + 1, 1);
         const bool is_whole = data && receive_all(rank->orders, data, sent.data_bytes, ANSWER_SECONDS, NULL);
-        if (is_whole) follow_order(rank, &sent.order, data, file);
+        if (is_whole) carry_out_own(rank, &sent.order, data, file);
         free(data);
         if (!is_whole || !send_all(rank->orders, &sent, sizeof sent)) break;
     }
@@ -57,9 +72,9 @@ Rank *new_rank(void) {
     pthread_t thread;
     if (!rank || !connect_to_helper(&rank->questions, &rank->orders)) return free(rank), NULL;
     pthread_mutex_init(&rank->asking, NULL);
-    pthread_mutex_init(&rank->turn, NULL);
+    pthread_mutex_init(&rank->lock, NULL);
     rank->references = 2;
-    if (start_thread(&thread, follow_orders, rank)) return pthread_detach(thread), rank;
+    if (start_thread(&thread, serve_orders, rank)) return pthread_detach(thread), rank;
     rank->references = 1;
     release_rank(rank);
     return NULL;
@@ -106,6 +121,21 @@ Rank *take_rank(void *comm) {
     if (rank) *link = rank->next_in_table;
     pthread_rwlock_unlock(&table_lock);
     return rank;
+}
+
+int order_streams_of(Rank *rank, int (*step)(Rank *)) {
+    pthread_mutex_lock(&rank->lock);
+    const int error = rank->is_leaving ? 0 : step(rank);
+    pthread_mutex_unlock(&rank->lock);
+    return error;
+}
+
+int end_late_launch(Rank *rank) { return atomic_exchange(&rank->is_launching, false) ? end_launch(rank) : 0; }
+
+int after_launch(Rank *rank, int result) {
+    rank->is_launching = result == NCCL_IN_PROGRESS;
+    const int error = result == NCCL_IN_PROGRESS ? 0 : order_streams_of(rank, end_launch);
+    return result ?: error;
 }
 
 bool await_answer(Rank *rank, Answer *answer) {

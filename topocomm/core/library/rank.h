@@ -5,6 +5,7 @@
 
 #include "../src/dispatcher.h"
 #include "nccl.h"
+#include "stream_order.h"
 
 enum { KIND_BUCKETS = 64, KEPT_FILES = 2 };
 typedef enum { SIGNED_IN, JOINING, READY } Phase;
@@ -20,7 +21,7 @@ typedef struct {
     int collectives, served;
     double seconds, nccl_seconds;
     bool is_slower;
-} Tally;
+} GroupTotals;
 
 typedef struct Rank {
     struct Rank *next_in_table;
@@ -28,12 +29,14 @@ typedef struct Rank {
     void *comm;
     Question identity; /* As it has signed in, and then as it has joined. */
     _Atomic Phase phase;
-    atomic_bool is_leaving, is_revoked;
+    atomic_bool is_leaving, is_revoked, is_finalizing;
+    uint64_t hash; /* Of the communicator, and the same in all its ranks. */
 
-    /* While it is being made. */
-    struct Rank *next_in_group, *parent;
+    /* While it is being made or ended. */
+    struct Rank *next_in_group, *next_finalized, *parent;
     void **destination; /* Where the program expects the handle of a split. */
     uint64_t splits;
+    bool is_made_later; /* By a split that does not block, whose progress NCCL reports for the parent. */
     atomic_int unfinished_children;
 
     int questions, orders;
@@ -45,11 +48,13 @@ typedef struct Rank {
 
     /* Without a `config`, every call goes to NCCL and none is counted. */
     Dispatcher dispatcher;
-    pthread_mutex_t turn; /* Keeps an abort from closing the dispatcher under another thread's call. */
+    pthread_mutex_t lock; /* Keeps an abort from closing the dispatcher under another thread's call. */
+    StreamOrder order;
+    atomic_bool is_launching; /* NCCL is, in a thread of its own. */
     Ledger *ledger;
     KnownKind *kinds[KIND_BUCKETS];
     bool has_windows;
-    Tally in_group;
+    GroupTotals in_group;
     atomic_int error; /* Once the helper has explained a failure. */
     char error_text[ANSWER_BYTES];
 } Rank;
@@ -63,6 +68,13 @@ void release_rank(Rank *rank);
 void enter_rank(Rank *rank);
 Rank *find_rank(void *comm);
 Rank *take_rank(void *comm);
+
+/* Makes one of the steps of stream_order.h, unless the communicator has been ended. */
+int order_streams_of(Rank *rank, int (*step)(Rank *));
+/* Takes the result of NCCL's launch, and returns it. */
+int after_launch(Rank *rank, int result);
+/* The step that `after_launch` has put off, if any. */
+int end_late_launch(Rank *rank);
 
 /* Each is false if the helper has ended, or does not answer. */
 bool await_answer(Rank *rank, Answer *answer);

@@ -1,8 +1,8 @@
 /* Puts this library between a program and the NCCL that the program loads by its own means.
  *
  * Each loaded object gets our functions in place of those that it imports from NCCL. It also gets our dlsym, which gives
- * our functions to a program that opens NCCL by its name or path. An object is of no use until something has been looked up
- * in it, so our dlsym is also where the objects that were loaded since are found. */
+ * our functions to a program that opens NCCL by its name or path. Objects that are loaded later are found
+ * there too, and as they start. dlopen itself cannot be wrapped, as it searches on behalf of its caller. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdatomic.h>
@@ -21,7 +21,7 @@ static const struct Function {
     void *own, **real;
 } functions[] = {FOR_EACH_FUNCTION(ENTRY_OF){NULL}};
 
-static atomic_bool is_bound, stands_back;
+static atomic_bool is_bound, is_disabled;
 
 static const struct Function *function_named(const char *name) {
     for (const struct Function *each = functions; is_bound && strncmp(name, "nccl", 4) == 0 && each->name; each++)
@@ -49,7 +49,7 @@ static void bind_nccl(void) {
     const char *other = library_in_front();
     if (!other && real.ncclCommSplit && dladdr(real.ncclCommSplit, &found))
         real.path = realpath(found.dli_fname, NULL) ?: found.dli_fname, is_bound = true;
-    else if (!atomic_exchange(&stands_back, true))
+    else if (!atomic_exchange(&is_disabled, true))
         other ? warn("this program is not reached, as %s stands in front of NCCL.", other)
               : warn("this program is not reached, as its NCCL is older than 2.18.");
     dlerror();
@@ -101,7 +101,7 @@ static void redirect_new_objects(void) {
         if (dl_iterate_phdr(list_object, &listing)) return;
         /* Another thread may still be relocating an object that is listed. This waits for it. */
         dladdr(&redirected, &(Dl_info){0});
-        if (listing.has_nccl && !stands_back) bind_nccl();
+        if (listing.has_nccl && !is_disabled) bind_nccl();
         listing.is_bound = is_bound;
     } while (dl_iterate_phdr(redirect_object, &listing) < 0);
 }
@@ -124,6 +124,11 @@ static __attribute__((optimize("O2"), no_sanitize("address", "thread"))) void *l
     void *own = handle == RTLD_NEXT ? NULL : own_function(handle, name);
     if (own) return own;
     return dlsym(handle, name);
+}
+
+/* The start-up code of every object calls this hook of gprof's, if it exists, before that object's constructors. */
+__attribute__((visibility("default"))) void __gmon_start__(void) {
+    if (is_bound) redirect_new_objects();
 }
 
 /* For Python, which loads this library while it runs. */

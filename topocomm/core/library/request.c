@@ -50,10 +50,10 @@ int classify(Request *request) {
 /* The first call that we serve brings the GPU's streams, events and threads. */
 static bool take_config(Rank *rank, const GroupConfig *config) {
     Dispatcher *dispatcher = &rank->dispatcher;
-    pthread_mutex_lock(&rank->turn);
+    pthread_mutex_lock(&rank->lock);
     bool is_open = !rank->is_leaving;
     if (is_open && config != dispatcher->config) dispatcher->config = config, is_open = open_gpus(dispatcher) && open_proxies(dispatcher);
-    pthread_mutex_unlock(&rank->turn);
+    pthread_mutex_unlock(&rank->lock);
     return is_open;
 }
 
@@ -124,10 +124,10 @@ static Call call_of(const Request *request, int64_t *rows, int segment_count) {
 /* With more than MAX_RANKS, the helper describes every call as a broadcast, which has one. */
 static int segments_of(const Request *request) { return segment_count_of(request->prepared->collective, request->rank->identity.size); }
 
-static Outcome make(Request *request, Call *call, bool has_siblings) {
+static Outcome make(Request *request, Call *call, bool has_more_ranks) {
     Dispatcher *dispatcher = &request->rank->dispatcher;
     const Prepared *prepared = call->prepared = prepared_for(dispatcher, call);
-    const int64_t bytes = call->is_captured || has_siblings ? bytes_of_call(dispatcher, call) : 0;
+    const int64_t bytes = call->is_captured || has_more_ranks ? bytes_of_call(dispatcher, call) : 0;
     if (call->is_captured) call->replays = enter_in_ledger(request, prepared, bytes);
     if (!is_served(request)) {
         const Outcome outcome = follow_call(dispatcher, call, is_collective(request));
@@ -136,13 +136,25 @@ static Outcome make(Request *request, Call *call, bool has_siblings) {
     }
     /* A launch into a full queue would wait for the ranks that this thread has yet to launch. */
     call->is_async =
-        has_siblings && !call->is_captured && bytes >= MANY_LAUNCHES_BYTES && (prepared->kind == COPIES || prepared->low_latency_blocks);
+        has_more_ranks && !call->is_captured && bytes >= MANY_LAUNCHES_BYTES && (prepared->kind == COPIES || prepared->low_latency_blocks);
     const Outcome outcome = dispatch(dispatcher, call, NULL);
     if (call->is_async) request->ticket = call->ticket;
     return outcome;
 }
 
-int begin_request(Request *request, bool has_siblings) {
+int add_to_launch(const Request *request) {
+    Rank *rank = request->rank;
+    pthread_mutex_lock(&rank->lock);
+    /* The program has not asked whether NCCL's last launch is done. */
+    if (rank->is_launching && !rank->is_leaving) end_late_launch(rank);
+    const int error = rank->is_leaving ? 0
+                                       : add_stream(rank, request->stream, is_served(request), request->kind.is_captured,
+                                                    request->kind.is_captured ? request->capture : 0);
+    pthread_mutex_unlock(&rank->lock);
+    return error;
+}
+
+int begin_request(Request *request, bool has_more_ranks) {
     Rank *rank = request->rank;
     const int segment_count = segments_of(request);
     int64_t rows[segment_count];
@@ -151,23 +163,22 @@ int begin_request(Request *request, bool has_siblings) {
     call.arrays = arrays, call.streams = &request->stream;
     if (is_served(request) && !place_arrays(request, rows[0], arrays)) return remember_error(NCCL_INVALID_ARGUMENT, "A buffer is null.");
     if (rank->dispatcher.config->trace) request->started = nanoseconds();
-    pthread_mutex_lock(&rank->turn);
-    const bool has_left = rank->is_leaving;
-    const bool is_made = !has_left && make(request, &call, has_siblings) == DONE;
-    const int error = has_left  ? remember_error(NCCL_INVALID_USAGE, "The communicator has been ended.")
-                      : is_made ? 0
-                                : explain_failure(rank, rank->dispatcher.mismatches);
-    pthread_mutex_unlock(&rank->turn);
+    pthread_mutex_lock(&rank->lock);
+    int error = rank->is_leaving     ? remember_error(NCCL_INVALID_USAGE, "The communicator has been ended.")
+                : is_served(request) ? before_own_call(rank, request->stream)
+                                     : 0;
+    if (!error && make(request, &call, has_more_ranks) != DONE) error = explain_failure(rank, rank->dispatcher.mismatches);
+    pthread_mutex_unlock(&rank->lock);
     return error;
 }
 
 static __attribute__((noinline)) int await_own_thread(Request *request) {
     Rank *rank = request->rank;
-    pthread_mutex_lock(&rank->turn);
+    pthread_mutex_lock(&rank->lock);
     const bool is_launched = !rank->is_leaving && await_launch(&rank->dispatcher, request->ticket, INFINITY, NULL) &&
                              !rank->dispatcher.mismatches && order_after_call(&rank->dispatcher, request->ticket, &request->stream);
     const int error = is_launched && !has_rank_failed(rank) ? 0 : explain_failure(rank, rank->dispatcher.mismatches);
-    pthread_mutex_unlock(&rank->turn);
+    pthread_mutex_unlock(&rank->lock);
     return error;
 }
 

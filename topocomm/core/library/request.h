@@ -31,9 +31,11 @@ static inline bool is_served(const Request *request) { return request->prepared-
 int classify(Request *request);
 int look_up_kind(Request *request);
 
-/* Counts it and compares it with the other ranks' calls. It launches one that `is_served`. With `has_siblings`, this thread
+/* For each call of a launch, before any is begun. */
+int add_to_launch(const Request *request);
+/* Counts it and compares it with the other ranks' calls. It launches one that `is_served`. With `has_more_ranks`, this thread
  * has yet to launch for other ranks, and must call `end_request` only after that. */
-int begin_request(Request *request, bool has_siblings);
+int begin_request(Request *request, bool has_more_ranks);
 int end_request(Request *request);
 
 int forward(const Request *request);

@@ -61,6 +61,12 @@ int end_captured(Capture *capture, void *stream, void *serial) {
     return driver.record(capture->end, stream, 0);
 }
 
+int order_after_captured(Captures *captures, unsigned long long id, void *stream) {
+    for (Capture *each = captures->open; each < captures->open + OPEN_CAPTURES; each++)
+        if (each->id == id + 1) return driver.wait(stream, each->end, 0);
+    return 0;
+}
+
 void close_captures(Captures *captures) {
     for (Capture *capture = captures->open; capture < captures->open + OPEN_CAPTURES; capture++) {
         close_copy_streams(&capture->copies);

@@ -29,4 +29,6 @@ typedef struct {
 /* Around the work of a call. Without `serial`, the graph gets no event nodes. */
 int begin_captured(Captures *captures, void *stream, void *serial, State *state, Capture **capture);
 int end_captured(Capture *capture, void *stream, void *serial);
+/* Makes a stream of that capture wait for its latest call. */
+int order_after_captured(Captures *captures, unsigned long long id, void *stream);
 void close_captures(Captures *captures);

@@ -25,7 +25,8 @@ void trace_call(const GroupConfig *config, const Call *call, uint64_t number, in
     /* The clock is the same in every process of a machine, so the ranks' files line up. */
     const long long start = started, duration = nanoseconds() - started;
     Trace *trace = config->trace;
-    char line[1024], error[2 * NAME_BYTES] = "";
+    char line[1024], error[2 * NAME_BYTES] = "", numbered[24] = "null";
+    if (number) snprintf(numbered, sizeof numbered, "%llu", (unsigned long long)number);
     if (has_disagreed || is_failure)
         snprintf(error, sizeof error, ", \"error\": \"%s\"",
                  has_disagreed               ? "MismatchError"
@@ -34,10 +35,10 @@ void trace_call(const GroupConfig *config, const Call *call, uint64_t number, in
     const int length =
         snprintf(line, sizeof line,
                  ",\n{\"name\": \"%s\", \"ph\": \"X\", \"pid\": %d, \"tid\": %ld, \"ts\": %lld.%03lld, \"dur\": %lld.%03lld, "
-                 "\"args\": {\"bytes\": %lld, \"number\": %llu, %s%s}}" END,
+                 "\"args\": {\"bytes\": %lld, \"number\": %s, %s%s}}" END,
                  config->name ? config->name : prepared->name, trace->rank, syscall(SYS_gettid), start / 1000, start % 1000,
                  duration / 1000, duration % 1000, (long long)message_bytes(call, prepared->collective, prepared->itemsize, config->size),
-                 (unsigned long long)number, prepared->trace_fields, error);
+                 numbered, prepared->trace_fields, error);
     pthread_mutex_lock(&lock);
     errno = ENOSPC;
     if (!trace->error && pwrite(trace->file, line, length, trace->length) == length)

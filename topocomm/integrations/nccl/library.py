@@ -43,7 +43,7 @@ def load_if_switched_on() -> None:
 def load() -> None:
     if not (path := _loaded_copy()):
         os.environ["TOPOCOMM_PYTHON"], path = sys.executable, PATH
-    ctypes.CDLL(path).topocomm_enable()
+    ctypes.CDLL(path, os.RTLD_GLOBAL).topocomm_enable()
 
 
 def is_nccl_loaded() -> bool:
@@ -59,7 +59,8 @@ def variables() -> dict[str, str]:
     paths = {"LD_PRELOAD": name, "LD_LIBRARY_PATH": folder} if " " in PATH else {"LD_PRELOAD": PATH}
     for variable, own in paths.items():
         others = (each for each in os.environ.get(variable, "").split(":") if each not in ("", own))
-        paths[variable] = ":".join([own, *(each for each in others if "_nccl_library" not in each)])
+        # Last, as a sanitizer's runtime must come first.
+        paths[variable] = ":".join([*(each for each in others if "_nccl_library" not in each), own])
     return {"TOPOCOMM": "1", "TOPOCOMM_PYTHON": sys.executable, **paths}
 
 

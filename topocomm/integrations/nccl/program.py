@@ -66,10 +66,10 @@ class Program:
         return self._with_file(c.Order(c.KEEP_FILE), file) - 1
 
     def drop_files(self) -> None:
-        self._carry_out(c.Order(c.DROP_FILES), b"")
+        self._carry_out(c.Order(c.ALLOW_UNMAP), b"")
 
     def set_variable(self, name: str, value: str) -> None:
-        self._carry_out(c.Order(c.SET_VARIABLE), f"{name}\0{value}".encode())
+        self._carry_out(c.Order(c.SET_VARIABLE), f"{name}={value}".encode())
 
     def _with_file(self, order: Any, file: int) -> int:
         self._carry_out(order, b"", [file])

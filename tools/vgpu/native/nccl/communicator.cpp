@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <random>
 
 #include "deadlock.h"
 #include "devices.h"
@@ -105,7 +106,8 @@ ncclUniqueId Communicator::new_id() {
   static int count = 0;
   interface();
   ncclUniqueId id{};
-  concat(kIdPrefix, world::this_process(), "-", ++count).copy(id.internal, sizeof id.internal - 1);
+  // As in NCCL, a random part keeps the jobs of one machine apart.
+  concat(kIdPrefix, world::this_process(), "-", ++count, "-", std::random_device()()).copy(id.internal, sizeof id.internal - 1);
   return id;
 }
 
