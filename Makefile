@@ -11,7 +11,8 @@ TORCH_CUDA := $(VENV)/torch-cuda
 TORCH_VERSIONS ?= 2.8 2.11 2.14 2.16
 VLLM := $(VENV)/vllm
 C_CORE := $(wildcard topocomm/core/*.h topocomm/core/src/* topocomm/core/binding/* topocomm/core/library/*)
-PACKAGE := pyproject.toml setup.py $(C_CORE)
+BACK_END := $(wildcard topocomm/integrations/pytorch/native/*)
+PACKAGE := pyproject.toml setup.py topocomm.pth $(C_CORE)
 
 .PHONY: bench gpu-check test test-full test-torch-cuda test-torch-versions test-vllm check venv
 
@@ -54,11 +55,12 @@ test-vllm: $(VLLM)/installed
 check: venv
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/clang-format --dry-run --Werror $(C_CORE)
+	$(BIN)/clang-format --dry-run --Werror $(C_CORE) $(BACK_END)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 venv: $(VENV)/installed-for-tests
+	$(BIN)/python -m topocomm build
 	$(BIN)/python -m tools.vgpu --prepare
 
 $(BIN)/python:

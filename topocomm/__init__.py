@@ -77,7 +77,7 @@ if not TYPE_CHECKING:
 
 # So that a program can name the back end. If torch comes later, its own import does this.
 if "torch.distributed" in sys.modules:
-    import_module("_topocomm_autoload").autoload()
+    import_module("_topocomm_autoload").at_start()
 
 
 def __dir__() -> list[str]:

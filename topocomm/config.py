@@ -79,8 +79,8 @@ class Config:
     # What errors and traces call the group.
     label: str = ""
     reach: Reach = Reach.JOB
-    # On the host: a message may be shorter than its buffer, and a failed send leaves the other ranks alone.
-    sends_like_gloo: bool = False
+    # On the host: memory for the sends of core/src/mailbox.h.
+    has_mailboxes: bool = False
     # The links and paths that an earlier group of these processes has tested are not tested again.
     inherits_verdicts: bool = False
     # Whether graphs get the nodes that order their replays with all other calls.

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 from tests.support.torch_calls import Calls
-from topocomm.integrations.pytorch.dispatch import BACKENDS
 
 
 def main():
@@ -17,7 +16,7 @@ def main():
         devices.append(torch.device("cuda", int(os.environ["LOCAL_RANK"])))
         torch.cuda.set_device(devices[-1])
     dist.init_process_group("cpu:gloo,cuda:nccl" if len(devices) > 1 else "gloo", timeout=timedelta(seconds=40))
-    if dist.group.WORLD not in BACKENDS:
+    if type(dist.group.WORLD._get_backend(devices[0])).__module__ != "topocomm_backend":
         raise SystemExit("topocomm has not taken over the process group.")
     for device in devices:
         Calls(device).run()

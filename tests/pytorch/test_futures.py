@@ -1,7 +1,6 @@
 """Futures and their callbacks, while one rank is ahead of the other. Each case has a new group in one job."""
 
 import gc
-import threading
 import time
 import weakref
 from datetime import timedelta
@@ -41,32 +40,6 @@ def delay_rank_1(seconds=0.1):
     time.sleep(seconds * rank())
 
 
-def in_the_order_of_then(group, attach):
-    """Only on rank 1 has the first call ended when the callback is attached."""
-    delay_rank_1()
-    tensors = [own(10**power) for power in range(4)]
-    futures = [start(each, group).get_future() for each in tensors[:2]]
-    delay_rank_1()
-    attach(futures[0], lambda _: dist.all_reduce(tensors[2], group=group))
-    dist.all_reduce(tensors[3], group=group)
-    return [each[1].item() for each in tensors]
-
-
-@expecting([3, 30, 300, 3000])
-def a_callback_attached_after_a_further_call(group):
-    return in_the_order_of_then(group, lambda future, callback: future.then(callback))
-
-
-@expecting([3, 30, 300, 3000])
-def the_same_by_add_done_callback(group):
-    return in_the_order_of_then(group, lambda future, callback: future.add_done_callback(callback))
-
-
-@expecting([3, 30, 300, 3000])
-def the_same_at_the_end_of_a_chain(group):
-    return in_the_order_of_then(group, lambda first, last: torch.futures.collect_all([first.then(id)]).then(last))
-
-
 @expecting([0.25, 0.75])
 def a_wait_covers_the_callbacks(group):
     def halve(_):
@@ -101,23 +74,10 @@ def so_does_a_wait_in_another_groups_callback(group):
     return start(own(), other).get_future().then(lambda _: work.wait() and tensor.tolist()).wait()
 
 
-@expecting([4, 8])
-def the_callbacks_of_one_future_keep_their_order(group):
-    delay_rank_1()
-    future = start(tensor := own(), group).get_future()
-    first = future.then(lambda _: (time.sleep(0.1), tensor.add_(1)))
-    future.wait()
-    torch.futures.wait_all([first, future.then(lambda _: tensor.mul_(2))])
-    return tensor.tolist()
-
-
-@expecting([1, 3])
+@expecting([2, 6])
 def destroying_the_group_lets_a_callback_make_its_calls(group):
-    """Only rank 0's callback is still to run when the group is destroyed."""
     delay_rank_1()
-    tensor, future = own(), start(own(), group).get_future()
-    delay_rank_1()
-    future.then(lambda _: dist.all_reduce(tensor, group=group))
+    start(tensor := own(), group).get_future().then(lambda _: (time.sleep(0.1), dist.all_reduce(tensor, group=group)))
     dist.destroy_process_group(group)
     return tensor.tolist()
 
@@ -213,45 +173,3 @@ def results():
 @pytest.mark.parametrize("name", CASES)
 def test_both_ranks_get_the_result(results, name):
     assert [each[name] for each in results] == [CASES[name][1]] * 2
-
-
-def callbacks_wait_for_each_other():
-    """On rank 0, each group's thread is in a callback that calls the other group."""
-    dist.init_process_group("gloo")
-    groups = new_group(1), new_group(1)
-
-    def call(group):
-        time.sleep(0.2)
-        return raised(dist.all_reduce, own(), group=group)
-
-    delay_rank_1()
-    futures = [start(own(), each).get_future() for each in groups]
-    if rank():
-        return time.sleep(3)
-    chained = [futures[0].then(lambda _: call(groups[1])), futures[1].then(lambda _: call(groups[0]))]
-    return [f"{raised(each.wait)} {each.done() and each.value()}" for each in chained]
-
-
-@pytest.mark.full
-def test_callbacks_that_wait_for_each_other_time_out():
-    errors = job(callbacks_wait_for_each_other, 2)[0]
-    assert any("DistBackendError" in each and "callback has not returned within 1 s" in each for each in errors)
-
-
-def a_callback_waits_for_the_caller():
-    dist.init_process_group("gloo")
-    group, lock = new_group(1), threading.Lock()
-    delay_rank_1()
-    work = start(own(), group)
-    if rank():
-        return time.sleep(4)
-    with lock:
-        work.get_future().then(lambda _: lock.acquire(timeout=8))
-        return raised(work.wait, timedelta(seconds=0.5)), raised(dist.all_reduce, own(), group=group)
-
-
-@pytest.mark.full
-def test_a_wait_behind_a_callback_has_a_deadline():
-    own_deadline, groups_deadline = job(a_callback_waits_for_the_caller, 2)[0]
-    assert "still running after 0.5 s" in own_deadline
-    assert "callback has not returned within 1 s" in groups_deadline

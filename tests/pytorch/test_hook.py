@@ -55,17 +55,17 @@ def test_a_broken_installation_breaks_neither_the_import_nor_the_job(module):
     assert module in warning
 
 
-@pytest.mark.parametrize(
-    ("change", "why"),
-    [
-        ("torch.__version__ = type(torch.__version__)('2.7.1'); import topocomm", "needs torch 2.8"),
-        ("del torch.distributed.ProcessGroup.unbox; import topocomm", "unbox"),
-    ],
-)
-def test_on_a_torch_that_it_cannot_serve_it_warns_once_and_stays_out(change, why):
-    imports = f"import os, torch; os.environ['TOPOCOMM'] = '1'; {change}"
-    _, server, _, _, warning = alone("gloo", imports)
-    assert (server, warning.count("topocomm:"), why in warning) == ("gloo", 1, True)
+def test_on_a_torch_that_it_cannot_serve_it_warns_once_and_stays_out():
+    _, server, _, _, warning = alone(
+        "gloo", "import torch; torch.__version__ = type(torch.__version__)('2.7.1')", TOPOCOMM="1"
+    )
+    assert (server, warning.count("topocomm:"), "needs torch 2.8" in warning) == ("gloo", 1, True)
+
+
+@pytest.mark.parametrize("autoloads", [pytest.param("1", marks=pytest.mark.full), "0"])
+def test_the_variable_may_be_set_after_the_import_of_torch(autoloads):
+    imports = "import os, torch; os.environ['TOPOCOMM'] = '1'"
+    assert alone("gloo", imports, TORCH_DEVICE_BACKEND_AUTOLOAD=autoloads)[1] == "topocomm"
 
 
 def roll(store, ranks, size, seconds):

@@ -1,5 +1,6 @@
 """Scripts that must behave alike on gloo and on topocomm. Each runs on both, in the same two processes."""
 
+import signal
 import time
 from datetime import timedelta
 
@@ -98,6 +99,57 @@ def a_subclass_on_one_rank(group):
 def a_message_shorter_than_its_buffer(group):
     dist.send(tensor := own(2), 1, group=group) if rank() == 0 else dist.recv(tensor := own(), 0, group=group)
     return tensor.tolist()
+
+
+@script
+def an_input_that_is_overwritten_before_the_wait(group):
+    time.sleep(0.05 * rank())
+    work = REDUCE_SCATTER(part := torch.zeros(2), whole := own(), group=group, async_op=True)
+    whole.zero_()
+    return work.wait() and part.tolist()
+
+
+@script
+def the_values_of_futures(group):
+    works = [
+        ALL_GATHER(torch.zeros(8), own(), group=group, async_op=True),
+        dist.all_gather([own(), own()], own(), group=group, async_op=True),
+        dist.all_reduce(tensor := own(), group=group, async_op=True),
+    ]
+    values = [each.get_future().wait() for each in works]
+    return [[each.tolist() for each in value] for value in values], values[2][0] is tensor
+
+
+@script
+def lists_whose_tensors_overlap(group):
+    dist.all_gather(same := [torch.zeros(4)] * 2, own(), group=group)
+    parts = [own(), own() + 10]
+    dist.all_gather(parts, parts[1 - rank()], group=group)
+    return [each.tolist() for each in (*same, *parts)]
+
+
+@script
+def a_signal_handler_makes_a_call(group):
+    tensors = own(), own(5).double()
+    signal.signal(signal.SIGALRM, lambda *_: dist.all_reduce(tensors[1], group=group))
+    time.sleep(0.3) if rank() else signal.setitimer(signal.ITIMER_REAL, 0.1)
+    dist.all_reduce(tensors[0], ReduceOp.PRODUCT, group=group)
+    signal.raise_signal(signal.SIGALRM) if rank() else time.sleep(0.2)
+    return [each.tolist() for each in tensors]
+
+
+@script
+def a_long_send_that_nobody_waits_for_yet(group):
+    """Each rank in turn is in a barrier while its transfer has to move."""
+    found = []
+    for waiter in range(2):
+        tensor = own(1 << 19)
+        work = dist.irecv(tensor, 0, group=group) if rank() else dist.isend(tensor, 1, group=group)
+        steps = work.wait, lambda: dist.barrier(group)
+        for step in steps[:: 1 if rank() == waiter else -1]:
+            step()
+        found.append(tensor[::99_999].tolist())
+    return found
 
 
 @script

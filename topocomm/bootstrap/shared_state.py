@@ -1,6 +1,5 @@
 """What the processes of a communicator share: memory, the knowledge of who is alive, and its one failure."""
 
-import copy
 import ctypes
 import fcntl
 import mmap
@@ -88,15 +87,6 @@ class SharedState:
         calls = (c.LastCall * self.process_count).from_address(self.address + self._last_calls_offset)
         self._last_calls = dict(zip(self.global_ranks, calls, strict=True))
         self.native.last_call = ctypes.addressof(calls[self.process])
-
-    def of_pair(self, offset: int, global_ranks: Iterable[int]) -> "SharedState":
-        """A state by which two of the processes fail without the others. It takes `HEADER_BYTES` at the offset."""
-        part = copy.copy(self)
-        part.native, part.has_raised = c.State.from_buffer_copy(self.native), False
-        part._address, part.native.shared = ctypes.addressof(part.native), self.address + offset
-        part._header = c.SharedHeader.from_address(part.native.shared)
-        part._last_calls = {name: self._last_calls[name] for name in sorted(global_ranks)}
-        return part
 
     def share_last_calls(self, wider: "SharedState") -> None:
         """Makes time-outs tell of each rank's last call in any communicator that shares these with `wider`."""

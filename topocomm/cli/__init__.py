@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from topocomm.cli import bench, doctor, env, launch, pick, plan, predict, report, run, serve, stores, topo, tune
+from topocomm.cli import bench, build, doctor, env, launch, pick, plan, predict, report, run, serve, stores, topo, tune
 from topocomm.errors import CollectiveTimeoutError, PeerLostError, TopocommError
 from topocomm.text import printable
 from topocomm.version import VERSION
@@ -23,6 +23,7 @@ for command in (topo.topo, plan.plan, pick.pick, predict.predict, bench.bench, t
 app.command(context_settings=launch.SETTINGS)(launch.launch)
 app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(env.env)
+app.command()(build.build)
 app.command()(serve.serve)
 app.command()(stores.stores)
 

@@ -8,6 +8,8 @@ _Region = tuple[int, int, tuple[int, ...], int]
 
 # The size class of the call in which the ranks of an all_to_all tell each other their counts.
 COUNTS_EXCHANGE: int
+# The address of the table of interface.h.
+INTERFACE: int
 # What cached calls may be given. Python fills these in.
 # An array's type gives "numpy", "cupy", "memory" or a function that reads it, and what gives its current stream.
 ARRAY_TYPES: dict[type, tuple[str | Callable[[Any], object], Callable[[int], object] | None]]
@@ -79,6 +81,7 @@ def exchange_capture_mode(mode: int, /) -> int:
 def remap(mapping: int, nbytes: int, file: int, offset: int, /) -> None:
     """Resizes the mapping whose address and size are at `mapping` and updates them, in a step Ctrl-C cannot split."""
 
+def mailbox_bytes(ranks: int, /) -> int: ...
 def anonymous_file() -> int:
     """The descriptor of an empty file in memory, which has no name and is closed on exec."""
 
@@ -198,6 +201,10 @@ class Dispatcher:
     def end_turn(self) -> None: ...
     def __enter__(self) -> None: ...
     def __exit__(self, *error: object) -> None: ...
+    @property
+    def address(self) -> int:
+        """For interface.h. It holds until the dispatcher is closed."""
+
     @property
     def is_open(self) -> bool: ...
     @property

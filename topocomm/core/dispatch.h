@@ -48,6 +48,7 @@ typedef struct Prepared {
     int splits_first_round; /* Even so its scratch is written at once, and only the output waits. */
     int swap_group;         /* Calls of like size count their swaps together. */
     int has_uncached_output;
+    int may_pull; /* See src/pull.h. */
     /* KERNEL, COPIES and NCCL. */
     Launch *launches;           /* One for each GPU. */
     const Table **proxy_tables; /* One for each NUMA node that this process reduces for, or null. */
@@ -170,8 +171,6 @@ typedef struct {
     const int *processes; /* Of each rank. */
     int agreement;
     CallLog *logs; /* One for each rank, if the agreement is DEFERRED. */
-    /* If not 0, the group is a pair whose receiver takes any message that fits, and all its calls have this class. */
-    long long sole_size_class;
     int gpu_count, proxy_count;
     const ProxyConfig *proxies;
     int queues_gpu_calls; /* An asynchronous call returns before the ranks have agreed. */

@@ -86,11 +86,11 @@ class Group:
         # What errors call a send, and what the ranks compare for it.
         self._name = native.name and ctypes.string_at(native.name).decode()
         self._chosen: dict[CallKey, Prepared] = {}
-        self._preparer = Preparer(selector, members.global_ranks, native.first_local, self._name)
+        self.preparer = Preparer(selector, members.global_ranks, native.first_local, self._name)
         # The calls that move no data.
         self._agreements: dict[CallKey, Prepared] = {}
         self._has_captured = False
-        self._barrier = self._preparer.followed(
+        self.prepared_barrier = self.preparer.followed(
             description.agreement({"collective": "barrier"}), "barrier", "the hosts"
         )
         self.progress = progress = Progress(members.state, members.global_ranks, members.buffers, members.fail)
@@ -128,7 +128,7 @@ class Group:
         with self._telling_peers_of_errors(collective):
             arguments.read_outputs()
         key = call.key
-        prepared = self._chosen.get(key) or self._choose(key, call)
+        prepared = self.prepared_for(key, call.nbytes)
         regions, staged = call.regions, None
         if prepared.stage and any(each.axes for each in regions):
             with self._telling_peers_of_errors(collective):
@@ -145,8 +145,12 @@ class Group:
             result = arguments.results[0] if not self.reader.takes_lists else arguments.results if out is None else out
         return Work(self.progress, 0 if key.is_captured else ticket, result, arguments.arrays) if async_op else result
 
+    def prepared_for(self, key: CallKey, nbytes: int) -> Prepared:
+        """It lives as long as the group. The log names the bytes of the first such call."""
+        return self._chosen.get(key) or self._choose(key, nbytes)
+
     def barrier(self, async_op: bool = False) -> Work[None] | None:
-        ticket = self._agree(self._barrier, async_op)
+        ticket = self._agree(self.prepared_barrier, async_op)
         return Work(self.progress, ticket, None, ()) if async_op else None
 
     def all_gather(self, value: Any, name: str) -> list[Any]:
@@ -158,10 +162,6 @@ class Group:
             parts.append([every[at : at + size] for at in range(0, len(every), size)])
             longest = _LENGTH_BYTES + max(int.from_bytes(each[:_LENGTH_BYTES]) for each in parts[0])
         return [json.loads(b"".join(each)[_LENGTH_BYTES:]) for each in zip(*parts, strict=True)]
-
-    def all_gather_bytes(self, own: bytes, name: str) -> bytes:
-        """Each process's bytes, one after another. All pass as many, and on one machine at most `PAYLOAD_BYTES`."""
-        return self.dispatcher.exchange(_agreement(name), (), own)
 
     def checked(self, name: str, check: Callable[[], Checked]) -> Checked:
         """Runs a check of the arguments of a call. If it raises, the other ranks hear of that in their next call."""
@@ -178,7 +178,7 @@ class Group:
         own = slice(None) if self.members.native.takes_lists else 0
         is_in_place = all(one is other for one, other in zip(arrays, out, strict=True))
         given = (CODES[case.collective], case.op, case.root, arrays[own], None if is_in_place else out[own], None)
-        forced = () if force is None else (self._preparer.prepare(case.key(self.members.deterministic), force),)
+        forced = () if force is None else (self.preparer.prepare(case.key(self.members.deterministic), force),)
         return partial(self.dispatcher.call, *given, streams, False, *forced)
 
     def allocate(self, like: Any, shape: tuple[int, ...], position: int, stream: int) -> object:
@@ -238,20 +238,20 @@ class Group:
         regions = [Region(each.address, each.size) for each in (source, target)]
         rows = bytes(array.array("q", [len(own)] * self.size))
         call = Call(key, source.shape, rows, False, [0], target.size, regions, [source, target])
-        ticket = self._launch(self._chosen.get(key) or self._choose(key, call), call, regions, call.views, is_async)
+        ticket = self._launch(self.prepared_for(key, call.nbytes), call, regions, call.views, is_async)
         return [Work(self.progress, ticket, None, ())], target.array
 
-    def _choose(self, key: CallKey, call: Call) -> Prepared:
+    def _choose(self, key: CallKey, nbytes: int) -> Prepared:
         if not key.size_class:
             if key not in self._agreements:
-                empty = description.agreement(self._preparer.fields(key))
-                self._agreements[key] = self._preparer.followed(empty, key.collective, "no path, being empty", key)
+                empty = description.agreement(self.preparer.fields(key))
+                self._agreements[key] = self.preparer.followed(empty, key.collective, "no path, being empty", key)
             return self._agreements[key]
         with self._telling_peers_of_errors(key.collective):
             candidate, reason, _ = self.selector.choose(key)
-            self._chosen[key] = prepared = self._preparer.prepare(key, candidate, reason)
-        name = self._preparer.fields(key)["collective"] if key.own_fields else key.collective
-        logger().info("%s of %s: %s, as %s", name, format_size(call.nbytes), candidate, reason)
+            self._chosen[key] = prepared = self.preparer.prepare(key, candidate, reason)
+        name = self.preparer.fields(key)["collective"] if key.own_fields else key.collective
+        logger().info("%s of %s: %s, as %s", name, format_size(nbytes), candidate, reason)
         return prepared
 
     def _forget(self) -> None:
@@ -262,7 +262,7 @@ class Group:
         """In an all_to_all with counts, each rank knows only what it sends."""
         key = call.key._replace(size_class=_native.COUNTS_EXCHANGE, is_captured=False)
         if key not in self._agreements:
-            self._agreements[key] = description.agreement(self._preparer.fields(key) | {"counts": "a list"})
+            self._agreements[key] = description.agreement(self.preparer.fields(key) | {"counts": "a list"})
         if not key.own_fields:
             self.dispatcher.remember(key.numbers(), False, self._agreements[key])
         return self.dispatcher.exchange(self._agreements[key], call.shape, call.rows)

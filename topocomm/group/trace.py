@@ -4,8 +4,6 @@ import errno
 import itertools
 import json
 import os
-import threading
-import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -34,19 +32,6 @@ class Trace:
         except OSError as error:
             raise ArgumentError(f"TOPOCOMM_TRACE is {folder!r}, which cannot be written: {error.strerror}.") from None
         self.native = c.Trace(length=len(start), file=self._file.fileno(), rank=rank)
-        self._lock = threading.Lock()
-
-    def add(self, name: str, started_ns: int, fields: Mapping[str, object]) -> None:
-        """Adds a call that another library has made. The C core must not write to this trace."""
-        times = {"ts": started_ns / 1000, "dur": (time.monotonic_ns() - started_ns) / 1000}
-        event = {"name": name, "ph": "X", "pid": self.native.rank, "tid": threading.get_native_id(), **times}
-        line = f",\n{json.dumps(event | {'args': fields})}".encode()
-        with self._lock:
-            try:
-                if not self.native.error:
-                    self.native.length += os.pwrite(self.native.file, line + _END, self.native.length) - len(_END)
-            except OSError as error:
-                self.native.error = error.errno
 
     def close(self) -> None:
         if self.native.error:

@@ -28,6 +28,8 @@ class World(ABC):
     machine_group: Group
     # Makes a rank's sends to itself.
     copier: Copier | None = None
+    # The address of the memory for core/src/mailbox.h, if it has that.
+    mailboxes = 0
 
     def __init__(self, config: Config, state: SharedState, trace: Trace | None) -> None:
         self.config, self.state, self.trace, self._pid = config, state, trace, os.getpid()
@@ -78,16 +80,9 @@ class World(ABC):
 
     def synchronize(self) -> None:
         for group in self.groups:
-            # A pair with a state of its own has no deadline, as its receive may stand for ever.
-            if group.members.state is self.state:
-                group.synchronize()
+            group.synchronize()
         if self.copier and not poll(self.copier.is_idle, self._timeout):
             raise self.fail(gpus_stalled(self._timeout))
-
-    def interrupt(self) -> None:
-        """Ends the call that another thread is in, if any."""
-        if self.group.dispatcher.is_in_call:
-            self.leave_unfinished(self.group)
 
     def close(self, wait: bool) -> None:
         """Without `wait` it ends whatever still runs. A failure that the caller has heard of is not raised again."""

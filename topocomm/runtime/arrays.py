@@ -18,17 +18,7 @@ _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _DLPACK_BFLOAT16 = (4, 16, 1)
 
 
-class Memory(NamedTuple):
-    """A dense array that something else keeps alive. `device` is a CUDA ordinal, or -1 for the host."""
-
-    address: int
-    shape: tuple[int, ...]
-    dtype: DType
-    device: int
-
-
 _native.ARRAY_TYPES[np.ndarray] = "numpy", None
-_native.ARRAY_TYPES[Memory] = "memory", None
 
 
 class View(NamedTuple):
@@ -116,12 +106,6 @@ def from_foreign(array: Any, stream: int | None = None) -> View:
     if isinstance(array, np.void):
         # One record. Its buffer format loses the places of its fields.
         return from_numpy(np.array(array))._replace(writable=False)
-    if isinstance(array, Memory):
-        if not array.address and all(array.shape):
-            raise BufferError("it has no memory")
-        return _view(
-            array, array.address, array.dtype, array.shape, None, None if array.device < 0 else array.device, True
-        )
     try:
         # First, because it always says whether the array may be written.
         return from_numpy(np.asarray(memoryview(array)))

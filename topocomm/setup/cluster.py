@@ -65,9 +65,7 @@ def join(
                 return machine.join(on_machine, [device_of(on_machine)], topology, config)
         # The cluster compares the calls and traces them.
         inner = replace(config, timeout=config.timeout + _GRACE_SECONDS, trace_folder=None)
-        inner = replace(
-            inner, sends_like_gloo=False, reach=Reach.MACHINE if config.reach is Reach.JOB else config.reach
-        )
+        inner = replace(inner, has_mailboxes=False, reach=Reach.MACHINE if config.reach is Reach.JOB else config.reach)
         problem, choices = None, {}
         try:
             with on_machine:

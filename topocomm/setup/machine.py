@@ -1,7 +1,6 @@
 """The world of ranks on one machine, whether one process has them all or each has its own."""
 
 import ctypes
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from topocomm.bootstrap.base import Bootstrap
-from topocomm.bootstrap.shared_state import HEADER_BYTES, SharedState
+from topocomm.bootstrap.shared_state import SharedState
 from topocomm.bootstrap.unix import UnixBootstrap
 from topocomm.config import Config, logger
+from topocomm.core import _native
 from topocomm.core.structs import array_of, c, point
 from topocomm.errors import DeviceError, TopocommError
 from topocomm.group import description, replays
@@ -45,8 +45,6 @@ from topocomm.tuning.programs import Options, Programs
 from topocomm.tuning.selector import Paths, Selector
 
 _PAIR_CHANNELS = 8
-# Serves every size of message that a receiver does not know beforehand.
-_ANY_LENGTH_CLASS = 512 << 10
 
 
 def join(
@@ -156,10 +154,7 @@ class MachineWorld(World):
             Paths(tuple(executors), "it makes no sends"),
             "direct",
         )
-        return Group(self._pair_members(native, sender, receiver), selector)
-
-    def _pair_members(self, native: Any, sender: int, receiver: int) -> Members:
-        return self._members(native, (self._global_ranks[sender], self._global_ranks[receiver]))
+        return Group(self._members(native, global_ranks), selector)
 
     def _native(self, ranks: Sequence[int], offset: int) -> Any:
         """For the group of these ranks, whose call headers are at that offset."""
@@ -214,22 +209,9 @@ class HostWorld(MachineWorld):
         return [self._heap.empty(shape, dtype)]
 
     def _map(self, bootstrap: Bootstrap) -> None:
-        self._headers_offset = self.state.reserve(self._size**2 * HEADER_BYTES * self.config.sends_like_gloo)
+        offset = self.state.reserve(_native.mailbox_bytes(self._size) * self.config.has_mailboxes)
         super()._map(bootstrap)
-
-    def _pair_members(self, native: Any, sender: int, receiver: int) -> Members:
-        members = super()._pair_members(native, sender, receiver)
-        if not self.config.sends_like_gloo:
-            return members
-        # As with gloo, a message may be shorter than its buffer, only waiting for it has a deadline, and its failure
-        # leaves the other ranks alone.
-        state = self.state.of_pair(
-            self._headers_offset + (sender * self._size + receiver) * HEADER_BYTES, members.global_ranks
-        )
-        state.set_timeout(math.inf)
-        native.sole_size_class = _ANY_LENGTH_CLASS
-        point(native, state=state.native)
-        return replace(members, state=state, fail=state.fail)
+        self.mailboxes = self.state.address + offset if self.config.has_mailboxes else 0
 
     def _half(self, is_pair: bool) -> int:
         return int(c.CALL_HEADER_BYTES) + (rounds.PAIR_SCRATCH_BYTES if is_pair else rounds.SCRATCH_BYTES)

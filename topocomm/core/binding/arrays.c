@@ -20,12 +20,12 @@ typedef struct {
 
 static Attribute data_of, ptr_of, device_of, shape_of, dtype_of, contiguity_of;
 static PyObject *array_types, *stream_types, *element_types, *ops;
-static PyObject *numpy_name, *cupy_name, *memory_name;
+static PyObject *numpy_name, *cupy_name;
 
 bool add_array_registry(PyObject *module) {
-    PyObject **names[] = {&numpy_name,     &cupy_name,     &memory_name,   &data_of.name,      &ptr_of.name,
+    PyObject **names[] = {&numpy_name,     &cupy_name,     &data_of.name,  &ptr_of.name,
                           &device_of.name, &shape_of.name, &dtype_of.name, &contiguity_of.name};
-    const char *texts[] = {"numpy", "cupy", "memory", "data", "ptr", "device_id", "shape", "dtype", "_c_contiguous"};
+    const char *texts[] = {"numpy", "cupy", "data", "ptr", "device_id", "shape", "dtype", "_c_contiguous"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)
         if (!(*names[i] = PyUnicode_InternFromString(texts[i]))) return false;
     return !PyModule_AddObjectRef(module, "ARRAY_TYPES", array_types = PyDict_New()) &&
@@ -126,12 +126,11 @@ bool read_dense_array(PyObject *object, ParsedArray *array) {
     if (!library) return false;
     PyObject *reader = PyTuple_GET_ITEM(library, 0);
     array->shape = array->own_shape;
-    if (!(reader == numpy_name    ? read_numpy((NumpyArray *)object, array)
-          : reader == cupy_name   ? read_cupy(object, array)
-          : reader == memory_name ? read_tuple(Py_NewRef(object), array)
-                                  : read_tuple(PyObject_CallOneArg(reader, object), array)))
+    if (!(reader == numpy_name  ? read_numpy((NumpyArray *)object, array)
+          : reader == cupy_name ? read_cupy(object, array)
+                                : read_tuple(PyObject_CallOneArg(reader, object), array)))
         return declines();
-    array->is_tensor = reader != numpy_name && reader != cupy_name && reader != memory_name, array->count = 1;
+    array->is_tensor = reader != numpy_name && reader != cupy_name, array->count = 1;
     for (int axis = 0; axis < array->axes; axis++) array->count *= array->shape[axis];
     return array->address || !array->count;
 }

@@ -4,6 +4,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "../interface.h"
 #include "../src/dispatcher.h"
 
 /* What is prepared once. Exact counts and addresses come with each call. */
@@ -51,6 +52,7 @@ typedef struct {
 } PyDispatcher;
 
 extern PyTypeObject DispatcherType;
+extern const CoreInterface core_interface;
 
 /* False, with an exception set, if the dispatcher cannot be used now. */
 bool take_turn(PyDispatcher *self);

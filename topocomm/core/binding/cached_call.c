@@ -212,6 +212,7 @@ static inline __attribute__((always_inline)) PyObject *call_in_turn(PyDispatcher
     Call *call = &r->call;
     call->prepared = forced, call->arrays = arrays, call->streams = streams, call->rows = rows;
     call->is_async = is_async, call->is_forced = forced, call->is_captured = false, call->ready = NULL, call->replays = NULL;
+    call->starts[INPUT] = call->starts[OUTPUT] = NULL;
     const Attempt outcome = attempt(&reading, &result);
     for (int i = 0; i < 2 * local; i++) Py_XDECREF(objects[i]);
     if (outcome != DECLINED) return result;

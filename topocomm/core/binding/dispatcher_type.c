@@ -209,6 +209,7 @@ static PyObject *leave(PyObject *self, PyObject *Py_UNUSED(arguments)) {
 }
 
 static PyObject *get_is_open(PyObject *self, void *Py_UNUSED(closure)) { return PyBool_FromLong(SELF->core != NULL); }
+static PyObject *get_address(PyObject *self, void *Py_UNUSED(closure)) { return PyLong_FromVoidPtr(SELF->core); }
 static PyObject *get_is_in_call(PyObject *self, void *Py_UNUSED(closure)) { return PyBool_FromLong(SELF->depth); }
 static PyObject *get_first_failed(PyObject *self, void *Py_UNUSED(closure)) {
     return PyLong_FromUnsignedLongLong(SELF->core ? SELF->core->first_failed : 0);
@@ -264,6 +265,7 @@ static PyMethodDef methods[] = {
 };
 
 static PyGetSetDef properties[] = {
+    {.name = "address", .get = get_address},
     {.name = "is_open", .get = get_is_open},
     {.name = "is_in_call", .get = get_is_in_call},
     {.name = "first_failed", .get = get_first_failed},

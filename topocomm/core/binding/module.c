@@ -7,6 +7,7 @@
 
 #include "../src/libraries.h"
 #include "../src/loops.h"
+#include "../src/mailbox.h"
 #include "../src/orders.h"
 #include "../src/rounding.h"
 #include "../src/streaming.h"
@@ -140,7 +141,13 @@ static PyObject *carry_out_order(PyObject *Py_UNUSED(module), PyObject *argument
     Py_RETURN_NONE;
 }
 
+static PyObject *bytes_of_mailboxes(PyObject *Py_UNUSED(module), PyObject *ranks) {
+    const long count = PyLong_AsLong(ranks);
+    return PyErr_Occurred() ? NULL : PyLong_FromSize_t(mailbox_bytes(count));
+}
+
 static PyMethodDef methods[] = {
+    {"mailbox_bytes", bytes_of_mailboxes, METH_O, NULL},
     {"refusal_of_memory", refusal_of_memory, METH_VARARGS, NULL},
     {"address_of", address_of, METH_O, NULL},
     {"read_dlpack", read_dlpack, METH_O, NULL},
@@ -165,7 +172,8 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_nativ
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddFunctions(module, row_functions) || PyModule_AddType(module, &DispatcherType) ||
-                   PyModule_AddIntMacro(module, COUNTS_EXCHANGE) || !add_array_registry(module)))
+                   PyModule_AddIntMacro(module, COUNTS_EXCHANGE) || PyModule_AddIntConstant(module, "INTERFACE", (long)&core_interface) ||
+                   !add_array_registry(module)))
         Py_CLEAR(module);
     return module;
 }

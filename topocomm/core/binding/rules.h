@@ -212,5 +212,5 @@ static inline int64_t size_class_of(const ParsedCall *r) {
     int64_t longest = 0;
     for (int i = 0; i < r->call.segment_count; i++)
         if (r->rows[i] > longest) longest = r->rows[i];
-    return r->config->sole_size_class ?: size_class(bytes_of(r), longest * r->call.row_length * r->example->itemsize);
+    return size_class(bytes_of(r), longest * r->call.row_length * r->example->itemsize);
 }

@@ -34,6 +34,8 @@ Pipeline cut_message(const Call *call, const Prepared *prepared, int ranks, Segm
         const Segment *above = concatenates && i >= targets ? &segments[i - targets] : 0;
         const int64_t count = call->rows[i] * call->row_length, grains = (count + (1 << shift) - 1) >> shift;
         segments[i] = (Segment){count, grains, {read, above ? above->first[OUTPUT] + above->count : 0}};
+        if (call->starts[INPUT]) segments[i].first[INPUT] = call->starts[INPUT][target];
+        if (call->starts[OUTPUT]) segments[i].first[OUTPUT] = call->starts[OUTPUT][i / targets];
         read += splits * count;
         if (grains > most) most = grains;
     }

@@ -8,9 +8,10 @@
 
 typedef struct {
     const Prepared *prepared;
-    Array *arrays;       /* The local ranks' inputs, then their outputs. */
-    void **streams;      /* Of each local rank. */
-    const int64_t *rows; /* Of each segment, along axis 0. */
+    Array *arrays;              /* The local ranks' inputs, then their outputs. */
+    void **streams;             /* Of each local rank. */
+    const int64_t *rows;        /* Of each segment, along axis 0. */
+    const long long *starts[2]; /* As `HostCall` has them. */
     int segment_count;
     int64_t row_length; /* In elements. */
     int axes;           /* The shape, as far as errors show it. */

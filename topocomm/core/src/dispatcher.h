@@ -61,6 +61,7 @@ struct Dispatcher {
         int64_t bytes;
     } *blocks;
     char *(*peer_blocks)[MAX_HEAP_BLOCKS];
+    bool cannot_pull; /* The kernel has refused some rank. */
     char *tile_scratch;
     int tile_threads;
     StoreCosts store_costs[2], output_costs[EACH * 3 + EACH + 1];

@@ -8,6 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "pull.h"
 #include "rounds.h"
 #include "timing.h"
 
@@ -27,7 +28,11 @@ typedef struct {
     uint64_t signature;
     int64_t places[2];
     char tiny[TINY_BYTES];
-    char payload[PAYLOAD_BYTES];
+    union {
+        char payload[PAYLOAD_BYTES];
+        Offer offer;
+    };
+    bool has_pulled;
     /* The rest is read by others only when something takes long or goes wrong. */
     _Alignas(128) atomic_uint sleepers;
     atomic_ullong finished_call;
@@ -176,14 +181,6 @@ void announce(Dispatcher *dispatcher, const Call *call, int rounds) {
     post(dispatcher, rounds);
 }
 
-bool take_senders_length(Dispatcher *dispatcher, Call *call, Caller *caller) {
-    int64_t *length = (int64_t *)header_of(dispatcher, 0)->payload;
-    if (!dispatcher->config->first_local) return *length = call->rows[0], true;
-    if (!await(dispatcher, 0, 0, caller)) return false;
-    if (*length < call->rows[0]) *(int64_t *)call->rows = call->shape[0] = call->arrays[OUTPUT].count = *length;
-    return true;
-}
-
 static inline Outcome compare(Dispatcher *dispatcher, Call *call, bool *are_in_heap, Caller *caller) {
     const int size = dispatcher->config->size, own = dispatcher->config->first_local;
     uint64_t differences = 0;
@@ -262,6 +259,25 @@ __attribute__((flatten)) Outcome agree_and_run_rounds(Dispatcher *dispatcher, Ca
     }
     if (output_costs && segments[0].slice)
         record_cost(output_costs, run.streams_output, nanoseconds() - started, pieces * segments[0].slice);
+    return DONE;
+}
+
+Outcome agree_and_pull(Dispatcher *dispatcher, Call *call, bool *are_in_heap, bool *has_pulled, Caller *caller) {
+    const int size = dispatcher->config->size, own = dispatcher->config->first_local;
+    Segment segments[call->segment_count];
+    const Offer *offers[size];
+    cut_message(call, call->prepared, size, segments);
+    make_offer(call, segments, own, size, &own_header(dispatcher)->offer);
+    announce(dispatcher, call, 0);
+    const Outcome outcome = compare(dispatcher, call, are_in_heap, caller);
+    if (outcome != DONE || *are_in_heap) return outcome;
+    for (int rank = 0; rank < size; rank++)
+        if (!(offers[rank] = &header_of(dispatcher, rank)->offer)->is_dense) return DONE;
+    own_header(dispatcher)->has_pulled = pull_segments(call, segments, own, size, offers);
+    /* A rank that has given up may have freed its input while it was being read. */
+    if (has_failed(dispatcher->config->state) || !finish_together(dispatcher, caller)) return FAILED;
+    for (int rank = 0; rank < size; rank++) dispatcher->cannot_pull |= !header_of(dispatcher, rank)->has_pulled;
+    *has_pulled = !dispatcher->cannot_pull;
     return DONE;
 }
 

@@ -9,14 +9,14 @@
 /* How often a long wait looks for dead ranks, its deadline and signals. */
 enum { POLL_NANOSECONDS = 50000000 };
 
-/* In a group with a `sole_size_class`, before `announce`: the receiver shortens its call to the sender's. */
-bool take_senders_length(Dispatcher *dispatcher, Call *call, Caller *caller);
 /* Tells the others of the call, of which so many rounds are finished. */
 void announce(Dispatcher *dispatcher, const Call *call, int rounds);
 /* After `announce`. If the calls differ, every rank adds a `Mismatch` to its dispatcher. */
 Outcome agree(Dispatcher *dispatcher, Call *call, bool *are_in_heap, Caller *caller);
 /* The rounds are left out if the arrays `are_in_heap`. */
 Outcome agree_and_run_rounds(Dispatcher *dispatcher, Call *call, bool *are_in_heap, Caller *caller);
+/* See pull.h. No rank `has_pulled` if the arrays `are_in_heap`, or some rank's are strided, or the kernel refuses. */
+Outcome agree_and_pull(Dispatcher *dispatcher, Call *call, bool *are_in_heap, bool *has_pulled, Caller *caller);
 /* At most PAYLOAD_BYTES from each rank. */
 Outcome agree_and_gather(Dispatcher *dispatcher, Call *call, const void *own, int64_t bytes, void *every, Caller *caller);
 

@@ -25,10 +25,6 @@ def enable() -> None:
         )
     os.environ["TOPOCOMM"] = "1"
     load()
-    if "torch.distributed" in sys.modules:
-        from topocomm.integrations.pytorch import hook
-
-        hook.install()
 
 
 def load_if_switched_on() -> None:

@@ -4,12 +4,14 @@ Every process group is made by one function of torch's. This lets that make the 
 stays as the fall-back, and then has topocomm take the calls on CPU tensors. Nothing heavy is imported until then.
 """
 
-import atexit
 import functools
 import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
+
+import torch
+import torch.distributed as dist
 
 from topocomm import config
 from topocomm.errors import ArgumentError
@@ -18,61 +20,39 @@ from topocomm.integrations.nccl import library
 NAME = "topocomm"
 _OLDEST_TORCH = "2.8"
 
-# Closing the groups. One handler runs them, registered early, so that it comes after those of the script.
-at_exit: list[Callable[[], None]] = []
 
-
-def _exit() -> None:
-    # Each takes itself off the list.
-    for close in at_exit[::-1]:
-        close()
-
-
-def install() -> None:
-    import torch.distributed as dist
-
-    if not dist.is_available() or NAME in dist.Backend.backend_list:
-        return
-    if (version := sys.modules["torch"].__version__) < _OLDEST_TORCH:
-        raise ArgumentError(f"it needs torch {_OLDEST_TORCH} or later, and this is {version}")
-    c10d = dist.distributed_c10d
-    make, signature = c10d._new_process_group_helper, inspect.signature(c10d._new_process_group_helper)
+def check_version() -> None:
+    if torch.__version__ < _OLDEST_TORCH:
+        raise ArgumentError(f"topocomm needs torch {_OLDEST_TORCH} or later, and this is {torch.__version__}.")
     needed = {"group_size", "group_rank", "global_ranks_in_group", "backend", "store"}
-    if missing := needed - signature.parameters.keys():
-        raise ArgumentError(f"this version of torch makes its groups without {sorted(missing)}")
-
-    @functools.wraps(make)
-    def make_ours(*arguments: Any, **keywords: Any) -> Any:
-        given = signature.bind(*arguments, **keywords).arguments
-        asked = str(given["backend"]).lower()
-        original, takes_cpu = _translate(asked, dist)
-        if "nccl" in original and (NAME in asked or _is_switched_on()):
-            _stand_in_front_of_nccl()
-        if not takes_cpu and NAME not in asked:
-            return make(*arguments, **keywords)
-        given["backend"] = dist.Backend(original)
-        if takes_cpu:
-            from topocomm.integrations.pytorch import start
-
-            made = start.make_group(make, given, asked)
-        else:
-            made = make(**given)
-        if NAME in asked and made[0] in (known := c10d._world.pg_map):
-            # Scripts compare this with the name that they gave, and subgroups inherit it.
-            known[made[0]] = dist.Backend(asked), known[made[0]][1]
-        return made
-
-    c10d._new_process_group_helper = make_ours
-    atexit.register(_exit)
-    # Not by register_backend: in torch 2.13 any plug-in changes how "cpu:gloo" is understood.
-    dist.Backend.TOPOCOMM = NAME
-    dist.Backend.backend_list.append(NAME)
-    dist.Backend.backend_capability[NAME] = ["cpu", "cuda"]
+    if missing := needed - inspect.signature(dist.distributed_c10d._new_process_group_helper).parameters.keys():
+        raise ArgumentError(f"This version of torch makes its groups without {sorted(missing)}.")
 
 
-def _translate(asked: str, dist: Any) -> tuple[str, bool]:
+def make_group(make: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+    given = inspect.signature(make).bind(*arguments, **keywords).arguments
+    asked = str(given["backend"]).lower()
+    original, takes_cpu = _translate(asked)
+    if "nccl" in original and (NAME in asked or _is_switched_on()):
+        _stand_in_front_of_nccl()
+    if not takes_cpu and NAME not in asked:
+        return make(*arguments, **keywords)
+    given["backend"] = dist.Backend(original)
+    if takes_cpu:
+        from topocomm.integrations.pytorch import start
+
+        made = start.make_group(make, given, NAME if asked == NAME else "gloo")
+    else:
+        made = make(**given)
+    if NAME in asked and made[0] in (known := dist.distributed_c10d._world.pg_map):
+        # Scripts compare this with the name that they gave, and subgroups inherit it.
+        known[made[0]] = dist.Backend(asked), known[made[0]][1]
+    return made
+
+
+def _translate(asked: str) -> tuple[str, bool]:
     """The back end to make beneath, and whether topocomm takes the CPU tensors from it."""
-    has_nccl = dist.is_nccl_available() and sys.modules["torch"].cuda.is_available()
+    has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
     usual = {"cpu": "gloo", "cuda": "nccl" if has_nccl else "gloo"}
     if asked == NAME:
         return "cpu:gloo,cuda:nccl" if has_nccl else "gloo", True

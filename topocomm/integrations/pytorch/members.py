@@ -1,9 +1,10 @@
 """Some ranks of a PyTorch job, and how they start a communicator."""
 
+import hashlib
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -33,6 +34,12 @@ class GroupRanks(NamedTuple):
     def machine_count(self) -> int:
         return len({self.job.machines[each] for each in self.global_ranks})
 
+    def part(self, ranks: Sequence[int], number: int) -> "GroupRanks":
+        """`number` counts the splits that have had these ranks."""
+        key = f"{self.key}/{hashlib.sha256(repr((ranks, number)).encode()).hexdigest()[:16]}"
+        names = [self.global_ranks[each] for each in ranks]
+        return self._replace(key=key, label=f"a part of {self.label}", rank=ranks.index(self.rank), global_ranks=names)
+
     def bootstrap(self, purpose: str, timeout: float) -> UnixBootstrap:
         """A bootstrap among these ranks, which must be on one machine."""
         check = partial(self.job.check_alive, self.global_ranks)
@@ -40,20 +47,19 @@ class GroupRanks(NamedTuple):
             f"{self.key}/{purpose}", self.rank, len(self.global_ranks), timeout, self.global_ranks, check
         )
 
-    def start(self, timeout: float) -> World | str:
-        """A communicator, or on all the ranks the reason why the original back end must serve."""
+    def start(self, timeout: float) -> World | None:
+        """A communicator, or None on all the ranks if the original back end must serve."""
         try:
             return self._start(timeout)
         except (PeerLostError, CollectiveTimeoutError):
             raise
         except TopocommError as error:
             if self.rank == 0:
-                warning = f"cpu tensors stay with the original back end. {printable(str(error))}"
-                print(f"topocomm: warning: {warning}", file=sys.stderr)
-            return "topocomm did not start"
+                _warn_once(str(error))
+            return None
 
     def _start(self, timeout: float) -> World:
-        key, chosen = f"{self.key}/cpu", replace(Config.read(timeout=timeout), label=self.label, sends_like_gloo=True)
+        key, chosen = f"{self.key}/cpu", replace(Config.read(timeout=timeout), label=self.label, has_mailboxes=True)
         if self.machine_count > 1:
             network = gloo.if_all_connect(dist.PrefixStore(key, self.store), self.rank, self.global_ranks, timeout)
             check_alive = partial(self.job.check_alive, self.global_ranks)
@@ -63,3 +69,8 @@ class GroupRanks(NamedTuple):
                 world = machine.join(bootstrap, [None], None, chosen)
         self.job.share_last_calls(world)
         return world
+
+
+@cache
+def _warn_once(problem: str) -> None:
+    print(f"topocomm: warning: cpu tensors stay with the original back end. {printable(problem)}", file=sys.stderr)

@@ -23,6 +23,7 @@ _ONE_WAY_PIECES, _LEAST_PIECE_BYTES = 8, 32 << 10
 _TWICE_READ_BYTES = 16 << 10
 # An output of this size would not stay in the caches anyway.
 _UNCACHED_BYTES = 16 << 20
+_PULL_BYTES = int(__import__("os").environ.get("PULL", 1 << 20))
 _MAYBE_IN_PLACE = (Collective.ALL_REDUCE, Collective.REDUCE)
 
 
@@ -65,6 +66,7 @@ class RoundExecutor(Executor):
             slice_limit=tiling.slice_limit,
             loop=tiles.loop_for(key.arithmetic),
             splits_first_round=nbytes <= _TWICE_READ_BYTES,
+            may_pull=not key.collective.reduces and nbytes >= _PULL_BYTES,
             has_first_output=Buffer.OUTPUT in first,
             swap_group=0 if is_tiny else 1 + min(nbytes, _PIECE_BYTES).bit_length() // 4,
             # A reduction is mostly in place, and then has just read what it overwrites.
