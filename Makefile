@@ -14,7 +14,7 @@ C_CORE := $(wildcard topocomm/core/*.h topocomm/core/src/* topocomm/core/binding
 BACK_END := $(wildcard topocomm/integrations/pytorch/native/*)
 PACKAGE := pyproject.toml setup.py topocomm.pth $(C_CORE)
 
-.PHONY: bench gpu-check test test-full test-torch-cuda test-torch-versions test-vllm check venv
+.PHONY: bench gpu-check test test-full test-sanitizers test-torch-cuda test-torch-versions test-vllm check venv
 
 # Times all-reduce beside NCCL on this machine's GPUs, or else beside NumPy on host memory.
 bench: $(VENV)/installed
@@ -37,6 +37,11 @@ test: venv
 test-full: venv
 	$(PYTEST) -m ""
 
+# The core's tests on the host, in a copy of the project that is compiled with ThreadSanitizer, and then AddressSanitizer.
+test-sanitizers: venv
+	$(BIN)/python -m tools.sanitizers thread
+	$(BIN)/python -m tools.sanitizers address
+
 # PyTorch's CUDA build on virtual GPUs. It installs 5.5 GB, so it has its own environment and is not part of CI.
 test-torch-cuda: $(TORCH_CUDA)/installed
 	$(TORCH_CUDA)/bin/python -m tools.vgpu --prepare
@@ -45,7 +50,7 @@ test-torch-cuda: $(TORCH_CUDA)/installed
 # The back end's tests on CPU tensors, with each version of PyTorch in an environment of its own, of about 6 GB.
 test-torch-versions: $(TORCH_VERSIONS:%=$(VENV)/torch-%/with-topocomm)
 	for each in $(TORCH_VERSIONS); do \
-		$(VENV)/torch-$$each/bin/python -m pytest -m "" tests/pytorch -k "not example" || exit; done
+		$(VENV)/torch-$$each/bin/python -m topocomm build && $(VENV)/torch-$$each/bin/python -m pytest -m "" tests/pytorch -k "not example" || exit; done
 
 # vLLM's own wheel, on CPU ranks and on virtual GPUs. It installs 10 GB.
 test-vllm: $(VLLM)/installed

@@ -17,8 +17,8 @@ from typing import NamedTuple
 from bench.timing import machine
 from topocomm.text import format_size, parse_size
 
-_SIZES = "8,4K,256K,4M,64M,256M"
-_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
+_SIZES = "8,4K,128K,1M,4M,64M"
+_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all")
 # Without these, every MPI spends most of a large call mapping its temporary buffers.
 _ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": "2000000000",
@@ -55,7 +55,7 @@ _PEERS = {
     "Intel MPI": Peer("impi-rt", ("-bootstrap", "fork", "-localhost", "127.0.0.1"), ("-genv", "I_MPI_WAIT_MODE", "1")),
 }
 
-Case = tuple[str, int]
+Case = tuple[str, int, bool]
 Times = dict[str, float]
 
 
@@ -84,7 +84,7 @@ def _plot(cases: Sequence[Case], runs: dict[str, list[Times]], path: str) -> Non
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "topocomm"})
-    collectives = list(dict.fromkeys(collective for collective, _ in cases))
+    collectives = list(dict.fromkeys(collective for collective, *_ in cases))
     figure, axes = plt.subplots(1, len(collectives), figsize=(3.1 * len(collectives), 3.4), sharey=True, squeeze=False)
     for axis, collective in zip(axes[0], collectives, strict=True):
         rows = [row for row, case in enumerate(cases) if case[0] == collective]
@@ -109,17 +109,19 @@ def main() -> None:
     parser.add_argument("--sizes", default=_SIZES)
     parser.add_argument("--collectives", default=",".join(_COLLECTIVES))
     parser.add_argument("--peers", default=",".join(_PEERS))
+    parser.add_argument("--back-to-back", action="store_true", help="without writing the arrays between long calls")
     parser.add_argument("--plot", metavar="SVG", help="needs matplotlib")
     given = parser.parse_args()
     sizes = list(map(parse_size, given.sizes.split(",")))
-    cases = [(name, size) for name in given.collectives.split(",") for size in sizes if size >= 4 * given.ranks]
+    names = given.collectives.split(",")
+    cases = [(name, size, given.back_to_back) for name in names for size in sizes if size >= 4 * given.ranks]
     runs = {name: _run(_PEERS[name], given.ranks, cases) for name in given.peers.split(",")}
 
     crowded = ", oversubscribed" * (given.ranks > len(os.sched_getaffinity(0)))
     print(f"Measured on {machine()}: {given.ranks} ranks{crowded}, float32, medians of interleaved rounds, in us")
     titles = "".join(f"{each:>20}" for each in ("closest MPI", "gloo", "memory alone", "transfer alone"))
     print(f"{'':26}{'topocomm':>10}{'on empty':>10}{'':14}{titles}")
-    for row, (collective, nbytes) in enumerate(cases):
+    for row, (collective, nbytes, _) in enumerate(cases):
         name = min(runs, key=lambda name: runs[name][row]["mpi"] / runs[name][row]["topocomm"])
         times = runs[name][row]
         others = "".join(

@@ -16,8 +16,8 @@ import topocomm
 
 Rivals = dict[str, Callable[[int], None]]
 
-# Below this, calls are timed in batches. From here on each is timed alone, on arrays that have just been written.
-_ALONE_BYTES = 256 << 10
+# From here on, a call with fresh data is timed alone, on arrays that have just been written. Others are in batches.
+_ALONE_BYTES = 128 << 10
 _BATCH = 2000
 
 
@@ -42,6 +42,9 @@ def _rivals(comm: Any, collective: str, whole: Any, part: Any, shared: list[Any]
     elif collective == "all_gather":
         ours = [_repeated(comm.all_gather, small, out=large) for large, small in ((whole, part), shared)]
         peers = [_repeated(mpi.Allgather, part, whole), _repeated(dist.all_gather_single, tensor, piece)]
+    elif collective == "all_to_all":
+        ours = [_repeated(comm.all_to_all, source, out=target) for source, target in ((whole, part), shared)]
+        peers = [_repeated(mpi.Alltoall, whole, part), _repeated(dist.all_to_all_single, piece, tensor)]
     else:
         ours = [_repeated(comm.reduce_scatter, large, out=small) for large, small in ((whole, part), shared)]
         peers = [_repeated(mpi.Reduce_scatter_block, whole, part), _repeated(dist.reduce_scatter_single, piece, tensor)]
@@ -50,9 +53,9 @@ def _rivals(comm: Any, collective: str, whole: Any, part: Any, shared: list[Any]
     return dict(zip(("topocomm", "topocomm.empty", "mpi", "gloo", "memory"), (*ours, *peers, floor), strict=True))
 
 
-def _measure(comm: Any, collective: str, nbytes: int) -> dict[str, float]:
-    count = nbytes // 4
-    whole, part = np.zeros(count, np.float32), np.zeros(max(1, count // comm.size), np.float32)
+def _measure(comm: Any, collective: str, nbytes: int, back_to_back: bool) -> dict[str, float]:
+    count, parts = nbytes // 4, 1 if collective == "all_to_all" else comm.size
+    whole, part = np.zeros(count, np.float32), np.zeros(max(1, count // parts), np.float32)
     shared = [comm.empty(len(whole)), comm.empty(len(part))]
     rivals = _rivals(comm, collective, whole, part, shared)
     # Each rank copies a message that its neighbour has just written. As much must pass between the cores of a pair.
@@ -61,14 +64,19 @@ def _measure(comm: Any, collective: str, nbytes: int) -> dict[str, float]:
     own, theirs = (np.frombuffer(each, np.float32, count) for each in buffers)
     rivals["transfer"] = _repeated(np.copyto, whole, theirs)
     written = {"topocomm.empty": shared, "transfer": [whole, own]}
-    rounds = 15 if nbytes < _ALONE_BYTES else max(9, min(201, (1 << 30) // nbytes // 2))
+    is_alone = nbytes >= _ALONE_BYTES and not back_to_back
+    batch = 1 if is_alone else max(2, min(_BATCH, (32 << 20) // nbytes))
+    rounds = 15 if not is_alone else max(9, min(201, (1 << 30) // nbytes // 2))
     samples: dict[str, list[float]] = {name: [] for name in rivals}
+    # topocomm's first calls of a size try several ways to copy.
+    for name in ("topocomm", "mpi"):
+        rivals[name](10)
     for number in range(rounds + 2):
         for name, run in rivals.items():
             # Gloo is far behind, and its threads disturb whoever comes next.
             if name == "gloo" and number > 4:
                 continue
-            calls = 1 if nbytes >= _ALONE_BYTES else 20 if name == "gloo" else _BATCH
+            calls = min(batch, 20) if name == "gloo" else batch
             for array in written.get(name, (whole, part)):
                 array.fill(comm.rank if calls == 1 else 0)
             # Each rival's own barrier, as a rank that spins in one library would starve one that yields in another.
@@ -87,7 +95,7 @@ def main() -> None:
     torch.set_num_threads(1)
     with topocomm.init("cpu") as comm:
         dist.init_process_group("gloo", f"file://{store}", rank=comm.rank, world_size=comm.size)
-        results = [_measure(comm, collective, nbytes) for collective, nbytes in cases]
+        results = [_measure(comm, *case) for case in cases]
         dist.destroy_process_group()
         if comm.rank == 0:
             print(json.dumps(results))

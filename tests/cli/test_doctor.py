@@ -97,6 +97,7 @@ def test_every_healthy_machine_passes_against_its_own_baseline(machine, tmp_path
     assert "OK: no problem" in succeeded(doctor("--baseline", tmp_path / "b.json", machine=machine))
 
 
+@pytest.mark.full
 def test_a_lost_lane_fails_the_baseline_and_missing_nccl_is_a_note(tmp_path):
     succeeded(command("topo", "-o", tmp_path / "b.json", machine="bridged-pairs"))
     arguments = ("--gpus", "0,1", "--baseline", tmp_path / "b.json", "--json")
@@ -106,6 +107,7 @@ def test_a_lost_lane_fails_the_baseline_and_missing_nccl_is_a_note(tmp_path):
     assert "missing_library" in [each["kind"] for each in found["notes"]]
 
 
+@pytest.mark.full
 def test_a_lost_gpu_fails_and_a_missing_lane_or_a_slow_slot_warns():
     def outcome(fault, *arguments):
         process = doctor("--json", *arguments, machine="bridged-pairs", faults=[fault], flags=["--no-nccl"])

@@ -79,6 +79,7 @@ def test_the_verdict_says_where_topocomm_will_not_help_and_what_is_assumed(tmp_p
 
 
 @pytest.mark.usefixtures("empty_cache")
+@pytest.mark.full
 def test_commands_and_jobs_know_what_the_doctor_has_found():
     faulty = {"machine": "dgx1-v100", "flags": ["--timed", "--fault", "drop:0-3", "--fault", "slow:1-2:5"]}
     among = ("--gpus", "0-3")
@@ -98,6 +99,7 @@ def rate_in_a_job():
 
 
 @pytest.mark.usefixtures("empty_cache")
+@pytest.mark.full
 def test_the_verdict_has_the_times_that_tune_has_measured():
     live, gpus = TIMED | {"env": {"TOPOCOMM_PROBE": "0"}}, ("--gpus", "0,1")
     (row,) = as_json("tune", *gpus, "-b", "1M", "-e", "1M", "--budget", "0.5", **live)["rows"]

@@ -33,6 +33,7 @@ def test_the_choices_are_printed_stored_drawn_and_used(tmp_path):
         )
 
 
+@pytest.mark.full
 def test_every_collective_is_tuned_across_processes():
     tune = (sys.executable, "-m", "topocomm", "tune", "--device", "cpu", "--collective", "all", "-e", "1K", "--json")
     stored = json.loads(succeeded(command("launch", "-n", "2", "--", *tune, "--budget", "8", timeout=100)))
@@ -61,6 +62,7 @@ def test_it_follows_speeds_that_the_topology_does_not_show(faults, family):
     assert candidates[0]["time_us"] < 1.03 * min(each["time_us"] for each in candidates)
 
 
+@pytest.mark.full
 def test_a_candidate_that_is_wrong_fails_the_run_and_is_not_chosen():
     flags = ["--timed", "--fault", "corrupt:0-1"]
     arguments = ("-g", "2", "-b", "64K", "-e", "64K", "--budget", "2", "--json")

@@ -44,6 +44,7 @@ def without_ipc():
         return "the link" if vgpu.link_bytes().get(("gpu0", "gpu1")) else "host memory"
 
 
+@pytest.mark.full
 def test_without_ipc_processes_work_through_host_memory():
     settings = {"flags": ["--fault", "no-ipc"], "env": {"TOPOCOMM_ENGINE": "fused"}}
     assert on_ranks(without_ipc, 2, machine="dgx1-v100", **settings) == ["host memory"] * 2

@@ -59,6 +59,7 @@ def test_every_collective_is_right_at_every_size(gpus, count):
 
 
 @pytest.mark.parametrize("devices", [[0], [0, 0, 0], [0, 1, 0, 1, 1], [0, 5, 6]], ids=str)
+@pytest.mark.full
 def test_ranks_may_share_a_gpu_or_have_no_nvlink(cupy, devices):
     devices = [device % cupy.cuda.runtime.getDeviceCount() for device in devices]
     inputs = whole_numbers(len(devices), 5000)

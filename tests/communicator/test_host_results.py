@@ -80,6 +80,7 @@ def test_out_leaves_the_inputs_alone_even_when_they_are_read_only(dgx):
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("ranks", [2, 3, 5, 7, 8])
 @pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.full
 def test_the_16_bit_average_of_equal_values_is_that_value(dtype, ranks, deterministic):
     every_value = np.arange(65536, dtype=np.uint16).view(dtype)
     machine = Topology.load("dgx1-v100").select(range(ranks))

@@ -163,6 +163,7 @@ def trips(counts, nbytes):
     return found
 
 
+@pytest.mark.full
 def test_a_small_all_reduce_is_one_trip_on_fully_linked_gpus():
     found = alone(
         trips, [*range(2, 9)], 4 << 10, machine="hgx-h100", flags=["--timed", "--no-nccl"], env={"TOPOCOMM_PROBE": "0"}
@@ -170,6 +171,7 @@ def test_a_small_all_reduce_is_one_trip_on_fully_linked_gpus():
     assert all(1 <= each < 1.2 for each in found), found
 
 
+@pytest.mark.full
 def test_a_tiny_all_reduce_goes_through_host_memory_if_that_saves_trips():
     (found,) = alone(trips, [8], 64, machine="dgx1-v100", flags=["--timed", "--no-nccl"], env={"TOPOCOMM_PROBE": "0"})
     # NVLink alone would take four.

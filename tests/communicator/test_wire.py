@@ -237,6 +237,7 @@ def test_a_plan_for_large_messages_has_its_wire():
 
 @pytest.mark.parametrize("op", ["sum", "avg"])
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32), np.dtype(BFLOAT16)], ids=str)
+@pytest.mark.full
 def test_the_check_of_a_narrow_sum_passes_the_longest_ring_and_sees_any_lost_term(dtype, op):
     ranks, count = 64, 1 << 15
     data = samples.narrow_sample(op, dtype, ranks, count, seed=1)

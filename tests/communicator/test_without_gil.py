@@ -99,6 +99,7 @@ def nccl_hangs():
         return raised(comm.synchronize)
 
 
+@pytest.mark.full
 def test_the_deadline_of_an_nccl_call():
     error = alone(nccl_hangs, machine="dgx1-v100", flags=["--fault", "hang:0-1"], env={"TOPOCOMM_PROBE": "0"})
     assert error.startswith("CollectiveTimeoutError")

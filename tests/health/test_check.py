@@ -64,6 +64,7 @@ def _forget_paths(cache):
     path.write_text(json.dumps(document))
 
 
+@pytest.mark.full
 def test_a_path_that_fails_is_replaced_on_all_ranks(empty_cache):
     on_ranks(in_one_process, 0, [0, 1], 1, machine="dgx1-v100", env={"TOPOCOMM_ENGINE": "fused"})
     _forget_paths(empty_cache)

@@ -192,6 +192,7 @@ def interrupted_at_random():
         return store.row_sparse_pull("t", row_ids=[0])[0, 0].item(), counted
 
 
+@pytest.mark.full
 def test_ctrl_c_at_any_moment_applies_a_push_whole_or_not_at_all(env):
     applied, counted = alone(interrupted_at_random, env=env)
     assert 0 < applied == counted < 150
@@ -248,6 +249,7 @@ def many_keys(kind, count, path):
 
 
 @pytest.mark.parametrize("count", [3000, pytest.param(100_000, marks=pytest.mark.full)])
+@pytest.mark.full
 def test_many_keys_share_a_few_mappings(env, count, tmp_path):
     assert alone(many_keys, "dist_async", count, str(tmp_path / "c"), env=env) < 200
 

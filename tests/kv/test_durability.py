@@ -123,6 +123,7 @@ def test_a_failed_flush_says_truly_whether_the_push_counts(tmp_path, count):
 
 
 @pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.full
 def test_a_full_disk_refuses_the_push_and_another_job_can_still_save_the_values(tmp_path, count):
     with running(count, state=tmp_path) as servers:
         store, gradient = counting(servers)
@@ -168,6 +169,7 @@ log._write = full
             assert (np.unique(resumed.pull("w")), resumed.num_pushes) == (1, 1)
 
 
+@pytest.mark.full
 def test_a_server_out_of_memory_refuses_that_push_and_can_be_emptied():
     def push(step):
         store.push(["w", "t"], [gradient, np.ones((2048, 1024), "f4")], row_ids=[None, np.arange(2048) + 2048 * step])

@@ -25,6 +25,7 @@ def in_python(module, function, *arguments):
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(("pushes", "kills"), [(250, 3), pytest.param(25_000, 50, marks=pytest.mark.full)])
+@pytest.mark.full
 def test_every_push_counts_once_on_three_machines_though_servers_and_workers_are_killed(tmp_path, pushes, kills):
     progress, chooser = np.memmap(tmp_path / "progress", np.int64, "w+", shape=4), random.Random(0)
     with machines(3) as hosts, ExitStack() as undo:
@@ -76,6 +77,7 @@ def pushing_until_an_error():
         return (store.row_sparse_pull("t", row_ids=range(20)) - store.num_pushes).ravel().tolist()
 
 
+@pytest.mark.full
 def test_a_cut_cable_is_an_error_that_names_the_server_and_the_store_works_once_it_is_mended():
     with machines(3) as hosts, ExitStack() as undo:
         servers = []
@@ -171,6 +173,7 @@ def test_a_log_that_has_been_rewritten_gives_the_same_store(tmp_path):
     assert b'"op":"restore"' in (tmp_path / "log").read_bytes()
 
 
+@pytest.mark.full
 def test_a_worker_leaves_a_connection_that_has_gone_silent_without_a_time_out():
     with (
         running(1) as (server,),

@@ -127,6 +127,7 @@ def test_servers_take_and_fill_arrays_on_gpus(create, virtual):
         assert store.pull("w").device.id == 2
 
 
+@pytest.mark.full
 def test_mxnets_variables(virtual, monkeypatch, capsys):
     def trees(**variables):
         for name, value in variables.items():

@@ -117,6 +117,7 @@ def test_a_frozen_job_that_has_been_resumed_cannot_come_back(servers):
     assert "PeerLostError" in outcome.stderr
 
 
+@pytest.mark.full
 def test_stores_are_listed_dropped_and_kept_apart_across_a_restart(tmp_path):
     def listed():
         found = json.loads(succeeded(command("stores", "--json", *flags)))["stores"]
@@ -198,6 +199,7 @@ def failing_once_under_torchrun():
         os.write(1, b"%d " % store.pull("w").item())
 
 
+@pytest.mark.full
 def test_torchruns_restart_needs_no_resume_but_its_next_launch_does(servers):
     flags = (
         f"--nproc-per-node 2 --max-restarts 1 --master-port {free_port()} --local-addr 127.0.0.1 --no-python".split()
@@ -217,6 +219,7 @@ def in_an_elastic_job(is_killed):
             die()
 
 
+@pytest.mark.full
 def test_an_elastic_job_that_grows_keeps_its_values(servers):
     def worker(agent, rank, size):
         env = {"RANK": rank, "WORLD_SIZE": size, "GROUP_WORLD_SIZE": size, "TORCHELASTIC_RUN_ID": "elastic"}

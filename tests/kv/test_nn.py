@@ -397,6 +397,7 @@ def test_torchs_sparse_gradients_can_be_pushed(store):
         store.pushpull("w", theirs.weight.grad)
 
 
+@pytest.mark.full
 def test_the_recommender_comes_near_plain_torch_on_two_servers_and_two_workers_though_it_is_killed(tmp_path):
     def accuracy(process):
         return float(succeeded(process).split()[-1])

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn, optim
@@ -62,6 +63,7 @@ def test_every_kind_of_store_gives_torchs_weights_and_the_replicas_keep_the_same
     assert (others, {each[0] for each in first}) == ([first] * 2, {4})
 
 
+@pytest.mark.full
 def test_on_servers_too(servers):
     first, second = job(beside_torch, 2, ["dist_async"], env=servers)
     assert first == second

@@ -94,6 +94,7 @@ def leaving_without_a_word():
     return store.num_pushes
 
 
+@pytest.mark.full
 def test_the_launcher_tells_a_worker_that_has_ended_from_one_that_comes_back(env):
     assert launched(leaving_without_a_word, 2, env=env) == [1, 5]
 

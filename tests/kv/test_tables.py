@@ -127,6 +127,7 @@ def killed_while_deleting():
     return job.results()[0]
 
 
+@pytest.mark.full
 def test_a_worker_that_is_killed_while_it_deletes_leaves_every_row_with_its_id(tmp_path):
     assert alone(killed_while_deleting, env={"DONE": str(tmp_path / "done")}) > 1000
 

@@ -226,6 +226,7 @@ def kill_at_random(times):
 
 
 @pytest.mark.parametrize("times", [15, pytest.param(200, marks=pytest.mark.full)])
+@pytest.mark.full
 def test_ranks_killed_at_random_moments_leave_no_hang_no_wrong_result_and_no_file(times):
     during_set_up, slowest = alone(kill_at_random, times)
     print(f"{during_set_up} of {times} kills fell into the set-up; the slowest survivor took {slowest:.3f} s")

@@ -46,11 +46,13 @@ def test_every_collective_on_every_machine_in_both_process_models(machine, ranks
 
 @pytest.mark.parametrize("env", [{}, {"NCCL_P2P_DISABLE": "1"}, {"CUDA_VISIBLE_DEVICES": "0"}], ids=str)
 @pytest.mark.any_gpu
+@pytest.mark.full
 def test_the_parameter_server_and_the_ring(env):
     assert len(on_ranks(cases.every_algorithm, 3, "cuda", None, ["ps", "ring"], 20_000, machine=ANY, env=env)) == 3
 
 
 @pytest.mark.any_gpu
+@pytest.mark.full
 def test_deterministic_bits_across_processes():
     combinations = [("float32", "sum"), ("float16", "avg")]
     assert on_ranks(cases.deterministic_bits, 5, "cuda", combinations, [1001], machine=ANY) == [True] * 5
@@ -168,6 +170,7 @@ def over_a_dead_link():
 
 
 @pytest.mark.usefixtures("one_engine")
+@pytest.mark.full
 def test_a_link_that_delivers_nothing_ends_in_a_time_out():
     _, error = on_ranks(over_a_dead_link, 2, machine="dgx1-v100", flags=["--fault", "drop:0-1"])
     assert re.match("CollectiveTimeoutError: .*a kernel waited for rank 0", error)

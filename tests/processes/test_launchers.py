@@ -21,6 +21,7 @@ def test_without_a_launcher_a_process_is_the_only_rank():
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(n, marks=() if n == 3 else pytest.mark.full) for n in range(1, 8)])
+@pytest.mark.full
 def test_every_collective_agrees_with_mpi(ranks):
     assert succeeded(run("-m", "tests.processes.against_mpi", prefix=[*MPIRUN, "-n", ranks])).strip() == "agreed"
 

@@ -125,6 +125,7 @@ def set_up_differently():
     )
 
 
+@pytest.mark.full
 def test_a_machine_that_cannot_set_up_tells_the_others():
     for settings, topology in on_machines(set_up_differently, "ab"):
         assert settings.startswith("MismatchError")

@@ -31,6 +31,7 @@ def test_on_the_host():
     assert on_ranks(everything, 3, "cpu", LONG) == [None] * 3
 
 
+@pytest.mark.full
 def test_on_gpus(one_engine):
     assert on_ranks(everything, 3, "cuda", 100, machine="dgx1-v100") == [0, 1, 2]
 

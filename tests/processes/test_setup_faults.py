@@ -77,6 +77,7 @@ def short_of_descriptors(victim, left):
 
 
 @pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.full), 2])
+@pytest.mark.full
 def test_a_lack_of_descriptors_gives_every_rank_the_remedy_and_spares_the_communicator(victim):
     for left in range(20):
         errors, totals = zip(*on_ranks(short_of_descriptors, 3, victim, left), strict=True)
@@ -91,6 +92,7 @@ def short_of_locked_memory():
     return raised(topocomm.init, timeout=20)
 
 
+@pytest.mark.full
 def test_a_lack_of_locked_memory_gives_every_rank_the_remedy():
     for error in on_ranks(short_of_locked_memory, 3, machine="pcie-no-p2p", flags=["--fault", "pin-limit:1"]):
         assert re.match("DeviceError: .* cannot be locked .*`ulimit -l`", error)

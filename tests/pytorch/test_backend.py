@@ -139,6 +139,7 @@ def calls_from_threads():
         return list(threads.map(total, groups))
 
 
+@pytest.mark.full
 def test_a_work_outlives_the_calls_of_other_threads():
     assert job(calls_from_threads, 1) == [[1500] * 4]
 
@@ -271,6 +272,7 @@ def dies_in_a_subgroup():
         return str(error), time.monotonic() - started
 
 
+@pytest.mark.full
 def test_a_rank_that_dies_while_a_subgroup_is_set_up_is_named_by_its_rank_in_the_job():
     _, (error, seconds), _ = job(dies_in_a_subgroup, 3)
     assert re.search("rank 2 (has )?ended", error)

@@ -126,12 +126,14 @@ if dist.get_rank():
 """
 
 
+@pytest.mark.full
 def test_a_rank_finishes_its_calls_before_it_exits():
     launch = (sys.executable, "-m", "topocomm", "launch", "-n", "2", "--")
     process = run("-c", LEAVING_EARLY, prefix=launch, env={"TOPOCOMM": "1"})
     assert succeeded(process).splitlines()[-1] == "[1.0, 2.0]"
 
 
+@pytest.mark.full
 def test_the_ddp_example():
     launch = (sys.executable, "-m", "topocomm", "launch", "-n", "2", "--")
     process = run("examples/ddp.py", "--steps", "40", prefix=launch, env={"TOPOCOMM": "1", "CUDA_VISIBLE_DEVICES": ""})

@@ -61,6 +61,7 @@ def stopping_the_profiler_early(rounds):
     return sorted(lengths)
 
 
+@pytest.mark.full
 def test_the_profiler_may_stop_while_calls_are_in_flight():
     # With this, glibc returns freed memory to the kernel at once, so that a write to it is a fault.
     variables = {"MALLOC_MMAP_THRESHOLD_": "4096"}

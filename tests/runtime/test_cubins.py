@@ -34,6 +34,7 @@ QUICK = [(Arithmetic("f32", "sum"), 4)]
     [pytest.param(*each, marks=() if each in QUICK else pytest.mark.full) for each in VARIANTS],
     ids=lambda value: "-".join([*value[:2], value.wire]) if isinstance(value, tuple) else value,
 )
+@pytest.mark.full
 def test_the_kernel_compiles_for_every_gpu_without_spilling(arithmetic, itemsize):
     local_bytes = {sm: compile_kernel(sm, arithmetic, itemsize).local_bytes for sm in ARCHITECTURES}
     assert local_bytes == dict.fromkeys(ARCHITECTURES, 0)

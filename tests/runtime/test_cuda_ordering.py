@@ -165,6 +165,7 @@ def test_a_weakened_low_latency_kernel_is_caught(virtual, monkeypatch, right, wr
 
 
 @pytest.mark.parametrize("refreshes", [True, False])
+@pytest.mark.full
 def test_flags_that_come_round_again_do_not_pass_for_new(virtual, monkeypatch, refreshes):
     """With flags of 8 bits, a long call comes every 256 calls, and finds its own flag where it last wrote."""
     monkeypatch.setenv("TOPOCOMM_PROTOCOL", "low-latency")

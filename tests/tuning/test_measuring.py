@@ -114,6 +114,7 @@ def three_jobs():
     return [Job(summing, 3, sizes).results()[0] for sizes in ([16 << 10], [16 << 10], [16 << 10, 1 << 10])]
 
 
+@pytest.mark.full
 def test_a_later_job_measures_only_what_is_missing_and_gives_the_same_bits(empty_cache):
     first, second, third = alone(three_jobs, machine="dgx1-v100", flags=["--timed"], env=UNPROBED)
     assert [each[0] for each in (first, second, third)] == [1, 0, 1]
@@ -139,6 +140,7 @@ def with_subgroups():
     return started, children.count(CHILD), measuring._spent_seconds >= 8
 
 
+@pytest.mark.full
 def test_with_default_settings_all_the_groups_of_a_job_share_one_budget():
     outcome = on_ranks(with_subgroups, 3, machine="dgx1-v100", flags=["--timed"])
     assert all(is_spent and 1 <= started <= in_all <= started + 1 for started, in_all, is_spent in outcome), outcome
@@ -185,6 +187,7 @@ def pcie():
     return {"machine": "pcie-10", "env": AMPLE | {"CUDA_VISIBLE_DEVICES": "0,1,9", "NCCL_MIN_NCHANNELS": "2"}}
 
 
+@pytest.mark.full
 def test_over_sound_links_nccl_gets_peer_access_everywhere_and_the_gain_is_reported(pcie):
     outcome = on_ranks(and_again_with_the_exports, 0, [256 << 10], flags=["--timed"], **pcie)
     first, again = outcome[0]
@@ -204,6 +207,7 @@ def test_a_link_that_drops_data_is_kept_from_nccl(pcie, link, level):
 
 
 @pytest.mark.parametrize("given", ["NCCL_P2P_DISABLE=2", pytest.param("NCCL_P2P_LEVEL=loc", marks=pytest.mark.full)])
+@pytest.mark.full
 def test_a_value_that_nccl_ignores_is_named_and_does_not_leave_a_failed_link_open(pcie, given):
     pcie["env"] |= dict([given.split("=")])
     outcome = on_ranks(then_the_exports, 0, [], flags=["--fault", "drop:0-1", "--fault", "drop:1-0"], **pcie)
@@ -233,6 +237,7 @@ def test_times_with_one_ranks_own_variable_do_not_serve_jobs_without_it(empty_ca
     assert [each.get("NCCL_ALGO") for each in document["key"]["nccl_variables"]] == [None, "Tree"]
 
 
+@pytest.mark.full
 def test_the_users_own_level_wins_with_a_warning_and_topocomms_calls_stay_right(pcie):
     pcie["env"] |= {"NCCL_P2P_LEVEL": "SYS"}
     faults = ["--fault", "corrupt:0-9", "--fault", "corrupt:9-0"]

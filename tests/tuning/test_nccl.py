@@ -77,6 +77,7 @@ def test_one_strided_rank_among_dense_ones_in_place(through_nccl):
 
 
 @pytest.mark.parametrize("few", [True, pytest.param(False, marks=pytest.mark.full)])
+@pytest.mark.full
 def test_what_nccl_lacks_or_gets_wrong_goes_another_way(through_nccl, few):
     served = set()
     wanted = {
@@ -218,6 +219,7 @@ def replaying_alone(how):
 
 
 @pytest.mark.parametrize(("how", "error"), [("killed", "PeerLostError"), ("closed", "CollectiveTimeoutError")])
+@pytest.mark.full
 def test_a_replay_for_which_no_peer_comes_ends_and_says_so(how, error):
     outcome = on_ranks(replaying_alone, 2, how, machine="dgx1-v100", flags=["--patience", "60"])
     assert (outcome[0], "NCCL was aborted" in outcome.stderr) == (error, True)

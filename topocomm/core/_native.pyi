@@ -1,6 +1,6 @@
 """The C core's Python face, built from binding/ and src/."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol
 
 # An address, the number of elements, (extent, stride, ...) unless they are adjacent and in order, and staging memory.
@@ -11,8 +11,9 @@ COUNTS_EXCHANGE: int
 # The address of the table of interface.h.
 INTERFACE: int
 # What cached calls may be given. Python fills these in.
-# An array's type gives "numpy", "cupy", "memory" or a function that reads it, and what gives its current stream.
-ARRAY_TYPES: dict[type, tuple[str | Callable[[Any], object], Callable[[int], object] | None]]
+# An array's type gives "numpy", "cupy" or a function that reads it, and what gives its current stream. After a function
+# comes the type's DLPack exchange table, or None.
+ARRAY_TYPES: dict[type, tuple[object, ...]]
 # A stream's type gives the names of its handle and its device.
 STREAM_TYPES: dict[type, tuple[str, str]]
 # A dtype gives its number and its size.

@@ -65,8 +65,10 @@ def _register_tensors(torch: Any) -> None:
 
     for number, name in enumerate(TYPE_NAMES):
         _native.ELEMENT_TYPES[getattr(torch, name)] = number, getattr(torch, name).itemsize
+    # Where torch has this, the core reads most tensors without `read`.
+    exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     for kind in (torch.Tensor, torch.nn.Parameter):
-        _native.ARRAY_TYPES[kind] = read, getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        _native.ARRAY_TYPES[kind] = read, getattr(torch._C, "_cuda_getCurrentRawStream", None), exchange
     _native.STREAM_TYPES[torch.cuda.Stream] = "cuda_stream", "device_index"
 
 

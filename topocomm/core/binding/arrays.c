@@ -1,6 +1,8 @@
 /* Reads the arrays and streams of NumPy, CuPy and PyTorch, without importing any of them. Python registers their types. */
 #include "binding.h"
 
+#include "dlpack.h"
+
 /* The start of NumPy's array object. It is part of NumPy's binary interface, and the same in versions 1 and 2. */
 typedef struct {
     PyObject_HEAD
@@ -18,14 +20,15 @@ typedef struct {
     PyObject *name, *type, *getter;
 } Attribute;
 
-static Attribute data_of, ptr_of, device_of, shape_of, dtype_of, contiguity_of;
+static Attribute data_of, ptr_of, device_of, shape_of, dtype_of, contiguity_of, tensor_type_of, gradient_of, negation_of, offset_of;
 static PyObject *array_types, *stream_types, *element_types, *ops;
 static PyObject *numpy_name, *cupy_name;
 
 bool add_array_registry(PyObject *module) {
-    PyObject **names[] = {&numpy_name,     &cupy_name,     &data_of.name,  &ptr_of.name,
-                          &device_of.name, &shape_of.name, &dtype_of.name, &contiguity_of.name};
-    const char *texts[] = {"numpy", "cupy", "data", "ptr", "device_id", "shape", "dtype", "_c_contiguous"};
+    PyObject **names[] = {&numpy_name,    &cupy_name,          &data_of.name,        &ptr_of.name,      &device_of.name,   &shape_of.name,
+                          &dtype_of.name, &contiguity_of.name, &tensor_type_of.name, &gradient_of.name, &negation_of.name, &offset_of.name};
+    const char *texts[] = {"numpy", "cupy",          "data",  "ptr",           "device_id", "shape",
+                           "dtype", "_c_contiguous", "dtype", "requires_grad", "is_neg",    "storage_offset"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)
         if (!(*names[i] = PyUnicode_InternFromString(texts[i]))) return false;
     return !PyModule_AddObjectRef(module, "ARRAY_TYPES", array_types = PyDict_New()) &&
@@ -121,14 +124,35 @@ static bool read_tuple(PyObject *found, ParsedArray *array) {
     return is_read && !PyErr_Occurred();
 }
 
+static long result_of(PyObject *object, const Attribute *method) { return number_of(PyObject_CallMethodNoArgs(object, method->name)); }
+
+/* The usual tensor, without Python. DLPack says nothing of lazy signs, or of a freed storage behind an offset. */
+static bool read_tensor(PyObject *object, PyObject *capsule, ParsedArray *array) {
+    const ExchangeApi *api = capsule == Py_None ? NULL : PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    Tensor tensor;
+    if (!api || api->major != 1 || !api->view || api->view(object, &tensor) || tensor.ndim > MOST_READ_AXES || tensor.code == COMPLEX ||
+        (tensor.device_type != ON_CPU && tensor.device_type != ON_CUDA))
+        return declines();
+    for (int64_t axis = tensor.ndim - 1, stride = 1; axis >= 0; stride *= array->shape[axis--])
+        if ((array->shape[axis] = tensor.shape[axis]) > 1 && tensor.strides && tensor.strides[axis] != stride) return false;
+    array->address = (char *)tensor.data + tensor.byte_offset, array->axes = tensor.ndim, array->is_writable = true;
+    array->device = tensor.device_type == ON_CPU ? -1 : tensor.device_id;
+    PyObject *dtype = get(object, &tensor_type_of);
+    const bool is_read = read_type(dtype, array) && !number_of(get(object, &gradient_of)) && !result_of(object, &negation_of) &&
+                         !result_of(object, &offset_of);
+    Py_XDECREF(dtype);
+    return is_read || declines();
+}
+
 bool read_dense_array(PyObject *object, ParsedArray *array) {
     PyObject *library = library_of(object);
     if (!library) return false;
     PyObject *reader = PyTuple_GET_ITEM(library, 0);
     array->shape = array->own_shape;
-    if (!(reader == numpy_name  ? read_numpy((NumpyArray *)object, array)
-          : reader == cupy_name ? read_cupy(object, array)
-                                : read_tuple(PyObject_CallOneArg(reader, object), array)))
+    if (!(reader == numpy_name ? read_numpy((NumpyArray *)object, array)
+          : reader == cupy_name
+              ? read_cupy(object, array)
+              : read_tensor(object, PyTuple_GET_ITEM(library, 2), array) || read_tuple(PyObject_CallOneArg(reader, object), array)))
         return declines();
     array->is_tensor = reader != numpy_name && reader != cupy_name, array->count = 1;
     for (int axis = 0; axis < array->axes; axis++) array->count *= array->shape[axis];

@@ -1,23 +1,7 @@
 /* Finds where any Python array keeps its elements, by the buffer protocol or by DLPack. */
 #include "binding.h"
 
-/* The layouts of the DLPack specification, version 1. */
-typedef struct {
-    void *data;
-    int32_t device_type, device_id;
-    int32_t ndim;
-    uint8_t code, bits;
-    uint16_t lanes;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-} Tensor;
-
-typedef struct {
-    uint32_t major, minor;
-    void *manager, *deleter;
-    uint64_t flags;
-    Tensor tensor;
-} VersionedTensor;
+#include "dlpack.h"
 
 enum { READ_ONLY = 1, COPIED = 2 };
 

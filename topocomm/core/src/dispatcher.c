@@ -113,20 +113,13 @@ static Outcome run_call(Dispatcher *dispatcher, Call *call, Caller *caller) {
         caller->will_block(caller);
 
     if (config->agreement == DEFERRED) return launch_deferred(dispatcher, call);
-    bool are_in_heap;
-    if (prepared->may_pull && !dispatcher->cannot_pull) {
-        bool has_pulled = false;
-        const Outcome outcome = agree_and_pull(dispatcher, call, &are_in_heap, &has_pulled, caller);
-        if (outcome != DONE || has_pulled) return outcome;
-        if (are_in_heap) return run_tiled(dispatcher, call, prepared->zero_copy, caller) ? DONE : FAILED;
-        /* All the ranks make it again, through their scratch. */
-        dispatcher->calls++;
-    }
     if (prepared->kind != ROUNDS) announce(dispatcher, call, 0);
     /* Now, while the announcements travel. It is harmless if the ranks disagree. */
     if (config->gpu_count && prepared->kind != AGREE_ONLY && !order_side_streams(dispatcher, call)) return FAILED;
-    const Outcome outcome = prepared->kind == ROUNDS ? agree_and_run_rounds(dispatcher, call, &are_in_heap, caller)
-                                                     : agree(dispatcher, call, &are_in_heap, caller);
+    bool are_in_heap;
+    const Outcome outcome = prepared->may_pull && !dispatcher->cannot_pull ? agree_and_pull(dispatcher, call, &are_in_heap, caller)
+                            : prepared->kind == ROUNDS                     ? agree_and_run_rounds(dispatcher, call, &are_in_heap, caller)
+                                                                           : agree(dispatcher, call, &are_in_heap, caller);
     if (outcome != DONE) return outcome;
     if (are_in_heap) prepared = prepared->zero_copy;
     if (prepared->kind == AGREE_ONLY || prepared->kind == ROUNDS) return DONE;

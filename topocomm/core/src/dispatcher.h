@@ -2,6 +2,7 @@
 #pragma once
 
 #include "call.h"
+#include "pull.h"
 #include "queue.h"
 #include "state.h"
 #include "streaming.h"
@@ -64,7 +65,8 @@ struct Dispatcher {
     bool cannot_pull; /* The kernel has refused some rank. */
     char *tile_scratch;
     int tile_threads;
-    StoreCosts store_costs[2], output_costs[EACH * 3 + EACH + 1];
+    StoreCosts store_costs[2], output_costs[ALL_TO_ALL + 1], own_copy_costs;
+    PullChoice pull_choices[ALL_TO_ALL + 1][PULL_RANGES];
     /* How often twin slots have traded places. Each range of sizes counts by itself, since it has its own slots. */
     unsigned char swaps[2][SWAP_GROUPS];
     struct GpuQueue *gpus;

@@ -10,10 +10,13 @@
 
 #include "call.h"
 #include "peer_memory.h"
+#include "timing.h"
 
 enum { RING_BYTES = 512 << 10, STEP_BYTES = 32 << 10, ENVELOPE_BYTES = 64 };
 /* A message that fits is on its way without its receiver. A pull is cut up, so that other transfers get their turns. */
 enum { LEAST_PULLED_BYTES = RING_BYTES - ENVELOPE_BYTES + 1, PULL_STEP_BYTES = 4 << 20 };
+/* An output of this size would not stay in the caches anyway. */
+enum { UNCACHED_BYTES = 16 << 20, OUTPUT_TRIALS = 4 };
 enum { UNSTARTED, PULLING, COPYING };
 
 typedef struct {
@@ -26,7 +29,11 @@ typedef struct {
     _Alignas(128) atomic_ullong written;
     uint64_t known_read; /* Spares the sender a look at the receiver's line. */
     _Alignas(128) atomic_ullong read;
-    atomic_bool cannot_pull;
+    atomic_bool cannot_pull, prefers_copy[PULL_RANGES];
+    /* The receiver's own. It times long messages, to choose the way for the next one. */
+    _Alignas(128) StoreCosts pull_costs[PULL_RANGES], output_costs;
+    int64_t started;
+    bool is_pulled, is_streamed;
     _Alignas(128) atomic_ullong posted;
     _Alignas(128) atomic_bool is_broken;
     _Alignas(4096) char ring[RING_BYTES];
@@ -66,7 +73,8 @@ Advance advance_send(const Mailboxes *boxes, Transfer *transfer) {
     if (box->is_broken) return BROKEN;
     if (position - box->known_read > RING_BYTES - 2 * STEP_BYTES) box->known_read = box->read;
     if (transfer->stage == UNSTARTED && position - box->known_read < RING_BYTES) {
-        const bool is_pulled = transfer->bytes >= LEAST_PULLED_BYTES && !box->cannot_pull;
+        const bool is_pulled =
+            transfer->bytes >= LEAST_PULLED_BYTES && !box->cannot_pull && !box->prefers_copy[range_of_pull(transfer->bytes)];
         Envelope *envelope = (Envelope *)(box->ring + position % RING_BYTES);
         *envelope = (Envelope){transfer->length = transfer->bytes};
         if (is_pulled) envelope->source = transfer->data, envelope->sender = own_process_key();
@@ -78,6 +86,19 @@ Advance advance_send(const Mailboxes *boxes, Transfer *transfer) {
     return publish(boxes, transfer, &box->written, position + padded(bytes));
 }
 
+static void begin_long_message(Mailbox *box, const Transfer *transfer) {
+    box->is_pulled = transfer->stage == PULLING, box->started = nanoseconds();
+    box->is_streamed = !box->is_pulled && transfer->length >= UNCACHED_BYTES && should_stream(&box->output_costs, 1, OUTPUT_TRIALS);
+}
+
+static void end_long_message(Mailbox *box, int64_t bytes) {
+    const int64_t taken = nanoseconds() - box->started, range = range_of_pull(bytes);
+    if (!box->is_pulled && bytes >= UNCACHED_BYTES) record_cost(&box->output_costs, box->is_streamed, taken, bytes);
+    record_cost(&box->pull_costs[range], box->is_pulled, taken, bytes);
+    box->is_streamed = false;
+    box->prefers_copy[range] = !should_stream(&box->pull_costs[range], 1, PULL_TRIALS);
+}
+
 /* The envelope stays in the ring until the pull has ended, which is how the sender learns of that. */
 static Advance pull(const Mailboxes *boxes, Mailbox *box, Transfer *transfer) {
     const Envelope *envelope = (Envelope *)(box->ring + box->read % RING_BYTES);
@@ -87,6 +108,7 @@ static Advance pull(const Mailboxes *boxes, Mailbox *box, Transfer *transfer) {
     if (box->is_broken) return BROKEN;
     transfer->done = is_read ? transfer->done + bytes : 0;
     if (is_read && transfer->done < transfer->length) return MOVED;
+    if (is_read) end_long_message(box, transfer->length);
     box->cannot_pull = !is_read;
     transfer->stage = COPYING;
     return publish(boxes, transfer, &box->read, box->read + ENVELOPE_BYTES);
@@ -103,11 +125,15 @@ Advance advance_receive(const Mailboxes *boxes, Transfer *transfer) {
         const Envelope *envelope = (Envelope *)(box->ring + position % RING_BYTES);
         if ((transfer->length = envelope->length) > transfer->bytes) return TOO_LONG;
         transfer->stage = envelope->source ? PULLING : COPYING, position += ENVELOPE_BYTES;
+        if (transfer->length >= LEAST_PULLED_BYTES) begin_long_message(box, transfer);
     }
     if (transfer->stage == PULLING) return pull(boxes, box, transfer);
     const int64_t bytes = next_step(transfer, position, written - position);
-    if (bytes) memcpy(transfer->data + transfer->done, box->ring + position % RING_BYTES, bytes);
-    transfer->done += bytes;
+    char *target = transfer->data + transfer->done, *source = box->ring + position % RING_BYTES;
+    if (bytes) box->is_streamed ? stream(target, source, bytes) : (void)memcpy(target, source, bytes);
+    /* Another thread may take the next step. */
+    if (box->is_streamed) finish_streaming();
+    if ((transfer->done += bytes) == transfer->length && transfer->length >= LEAST_PULLED_BYTES) end_long_message(box, transfer->length);
     return publish(boxes, transfer, &box->read, position + padded(bytes));
 }
 

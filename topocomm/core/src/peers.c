@@ -262,23 +262,52 @@ __attribute__((flatten)) Outcome agree_and_run_rounds(Dispatcher *dispatcher, Ca
     return DONE;
 }
 
-Outcome agree_and_pull(Dispatcher *dispatcher, Call *call, bool *are_in_heap, bool *has_pulled, Caller *caller) {
-    const int size = dispatcher->config->size, own = dispatcher->config->first_local;
-    Segment segments[call->segment_count];
+static bool pull_together(Dispatcher *dispatcher, const Call *call, const Segment *segments, bool *has_pulled, Caller *caller) {
+    const int size = dispatcher->config->size;
     const Offer *offers[size];
-    cut_message(call, call->prepared, size, segments);
-    make_offer(call, segments, own, size, &own_header(dispatcher)->offer);
-    announce(dispatcher, call, 0);
-    const Outcome outcome = compare(dispatcher, call, are_in_heap, caller);
-    if (outcome != DONE || *are_in_heap) return outcome;
     for (int rank = 0; rank < size; rank++)
-        if (!(offers[rank] = &header_of(dispatcher, rank)->offer)->is_dense) return DONE;
-    own_header(dispatcher)->has_pulled = pull_segments(call, segments, own, size, offers);
+        if (!(offers[rank] = &header_of(dispatcher, rank)->offer)->is_dense) return true;
+    StoreCosts *costs = call->prepared->has_uncached_output ? &dispatcher->own_copy_costs : NULL;
+    own_header(dispatcher)->has_pulled = pull_segments(call, segments, dispatcher->config->first_local, size, offers, costs);
     /* A rank that has given up may have freed its input while it was being read. */
-    if (has_failed(dispatcher->config->state) || !finish_together(dispatcher, caller)) return FAILED;
+    if (has_failed(dispatcher->config->state) || !finish_together(dispatcher, caller)) return false;
     for (int rank = 0; rank < size; rank++) dispatcher->cannot_pull |= !header_of(dispatcher, rank)->has_pulled;
     *has_pulled = !dispatcher->cannot_pull;
-    return DONE;
+    return true;
+}
+
+Outcome agree_and_pull(Dispatcher *dispatcher, Call *call, bool *are_in_heap, Caller *caller) {
+    const Prepared *prepared = call->prepared;
+    const int size = dispatcher->config->size;
+    const int64_t bytes = bytes_of_call(dispatcher, call);
+    PullChoice *choice = &dispatcher->pull_choices[prepared->collective][range_of_pull(bytes)];
+    const unsigned turn = choice->turn % PULL_TURNS;
+    Outcome outcome;
+    if (turn > PULL_TRIALS && choice->is_slower) {
+        choice->turn += (outcome = agree_and_run_rounds(dispatcher, call, are_in_heap, caller)) == DONE;
+        return outcome;
+    }
+    Offer *offer = &own_header(dispatcher)->offer;
+    Segment segments[call->segment_count];
+    cut_message(call, prepared, size, segments);
+    make_offer(call, segments, dispatcher->config->first_local, size, offer);
+    /* In a trial the rounds start only after the agreement, which costs them about this much. */
+    offer->finds_it_slower = choice->costs.nanoseconds_per_byte[true] > 0.9f * choice->costs.nanoseconds_per_byte[false];
+    announce(dispatcher, call, 0);
+    if ((outcome = compare(dispatcher, call, are_in_heap, caller)) != DONE || *are_in_heap) return outcome;
+
+    /* The judge is a rank that receives. */
+    const int judge = (prepared->root + (source_of(prepared->collective) == ROOT)) % size;
+    const int64_t started = nanoseconds();
+    bool has_pulled = false;
+    choice->turn++;
+    if (turn <= PULL_TRIALS)
+        choice->is_slower = turn < PULL_TRIALS ? turn < PULL_TRIALS / 2 : header_of(dispatcher, judge)->offer.finds_it_slower;
+    if (!choice->is_slower && !pull_together(dispatcher, call, segments, &has_pulled, caller)) return FAILED;
+    /* All the ranks then make it again, as their next call. */
+    if (!has_pulled) dispatcher->calls++, outcome = agree_and_run_rounds(dispatcher, call, are_in_heap, caller);
+    if (turn < PULL_TRIALS) record_cost(&choice->costs, has_pulled, nanoseconds() - started, bytes);
+    return outcome;
 }
 
 bool find_peer_array(Dispatcher *dispatcher, int rank, int buffer, char **address) {

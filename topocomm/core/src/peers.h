@@ -15,8 +15,8 @@ void announce(Dispatcher *dispatcher, const Call *call, int rounds);
 Outcome agree(Dispatcher *dispatcher, Call *call, bool *are_in_heap, Caller *caller);
 /* The rounds are left out if the arrays `are_in_heap`. */
 Outcome agree_and_run_rounds(Dispatcher *dispatcher, Call *call, bool *are_in_heap, Caller *caller);
-/* See pull.h. No rank `has_pulled` if the arrays `are_in_heap`, or some rank's are strided, or the kernel refuses. */
-Outcome agree_and_pull(Dispatcher *dispatcher, Call *call, bool *are_in_heap, bool *has_pulled, Caller *caller);
+/* See pull.h. It runs the rounds instead if some rank's arrays are strided, or the kernel refuses, or those are faster. */
+Outcome agree_and_pull(Dispatcher *dispatcher, Call *call, bool *are_in_heap, Caller *caller);
 /* At most PAYLOAD_BYTES from each rank. */
 Outcome agree_and_gather(Dispatcher *dispatcher, Call *call, const void *own, int64_t bytes, void *every, Caller *caller);
 

@@ -13,25 +13,23 @@ SCRATCH_BYTES = 2 << 20
 PAIR_SCRATCH_BYTES = 512 << 10
 # Measured: a round then stays in the caches, and is still long beside its hand-over.
 _PIECE_BYTES = 512 << 10
-# A pair's sum returns two rounds after its term left, and should find that part of the array in the second cache.
+# Measured: a pair is faster with these. Its sum then finds its term in the second cache, two rounds after that left.
 _PAIR_PIECE_BYTES = 128 << 10
-# Other work evicts the scratch between calls. A pair that takes shorter pieces has less of it to fetch again.
-_PAIR_PIECES, _UNCUT_BYTES = 16, 64 << 10
 # Where data flows one way, a rank idles while the pipeline fills, so even a short message is cut up.
-_ONE_WAY_PIECES, _LEAST_PIECE_BYTES = 8, 32 << 10
+_ONE_WAY_PIECES, _LEAST_PIECE_BYTES = 8, 64 << 10
 # Up to here, reading the input twice costs less than a hand-over.
 _TWICE_READ_BYTES = 16 << 10
 # An output of this size would not stay in the caches anyway.
 _UNCACHED_BYTES = 16 << 20
-_PULL_BYTES = int(__import__("os").environ.get("PULL", 1 << 20))
+# From here on, data that only moves may be faster with one copy by the kernel: see core/src/pull.h.
+_PULL_BYTES = 1 << 20
 _MAYBE_IN_PLACE = (Collective.ALL_REDUCE, Collective.REDUCE)
 
 
 def _usual_pieces(key: CallKey, ranks: int) -> int:
     nbytes, most = key.size_class, key.size_class // _LEAST_PIECE_BYTES
-    if ranks == 2 and key.collective is Collective.ALL_REDUCE and nbytes > _UNCUT_BYTES:
-        return max(nbytes // _PAIR_PIECE_BYTES, min(_PAIR_PIECES, most))
-    return max(1, nbytes // _PIECE_BYTES, min(_ONE_WAY_PIECES, most) * key.collective.rooted)
+    piece = _PAIR_PIECE_BYTES if ranks == 2 and key.collective is not Collective.REDUCE_SCATTER else _PIECE_BYTES
+    return max(1, nbytes // piece, min(_ONE_WAY_PIECES, most) * key.collective.rooted)
 
 
 class RoundExecutor(Executor):
@@ -58,6 +56,8 @@ class RoundExecutor(Executor):
         if not is_tiny:
             overlays, twins = cache_lines.arrange(program, tiling)
             writer = writer._replace(overlays=overlays, twins=twins)
+        # A broadcast's receivers copy as much either way, and are faster from scratch that is in a cache.
+        is_broadcast = key.collective is Collective.BROADCAST
         first = {each.buffer for step in table.steps_of(program, self._rank) if not step.stage for each in step.targets}
         prepared = Prepared.of(
             c.ROUNDS,
@@ -66,7 +66,7 @@ class RoundExecutor(Executor):
             slice_limit=tiling.slice_limit,
             loop=tiles.loop_for(key.arithmetic),
             splits_first_round=nbytes <= _TWICE_READ_BYTES,
-            may_pull=not key.collective.reduces and nbytes >= _PULL_BYTES,
+            may_pull=not key.collective.reduces and nbytes >= (_UNCACHED_BYTES if is_broadcast else _PULL_BYTES),
             has_first_output=Buffer.OUTPUT in first,
             swap_group=0 if is_tiny else 1 + min(nbytes, _PIECE_BYTES).bit_length() // 4,
             # A reduction is mostly in place, and then has just read what it overwrites.
