@@ -72,7 +72,7 @@ def _wrap(c10d: "Any") -> None:
     import atexit
 
     # Early, so that it comes after the script's own handlers, which may make calls.
-    atexit.register(_close_groups)
+    atexit.register(_finish_calls)
 
 
 @functools.cache
@@ -86,9 +86,9 @@ def _hook() -> "Any":
     return hook
 
 
-def _close_groups() -> None:
+def _finish_calls() -> None:
     if backend := sys.modules.get("topocomm.integrations.pytorch.backend"):
-        backend.close_all()
+        backend.finish_calls()
 
 
 @functools.cache

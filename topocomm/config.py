@@ -198,6 +198,16 @@ def checked_timeout(seconds: float) -> float:
     return float(seconds)
 
 
+def cache_folder() -> Path:
+    import platformdirs
+
+    try:
+        return Path(variable("TOPOCOMM_CACHE_DIR") or platformdirs.user_cache_dir("topocomm")).expanduser()
+    except RuntimeError:
+        # A container's user may have no home. Nothing can be written below this.
+        return Path(os.devnull, "no home")
+
+
 def variable(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
 

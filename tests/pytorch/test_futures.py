@@ -173,3 +173,22 @@ def results():
 @pytest.mark.parametrize("name", CASES)
 def test_both_ranks_get_the_result(results, name):
     assert [each[name] for each in results] == [CASES[name][1]] * 2
+
+
+def in_different_orders():
+    """Only rank 0's script makes its next call before the callback does."""
+    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+    if rank():
+        dist.recv(own(), 0)
+    future = start(own(), None).get_future().then(lambda _: raised(dist.all_reduce, own(10)))
+    if rank():
+        future.wait()
+        return future.value() + raised(dist.all_reduce, own(100))
+    work = start(own(100), None)
+    dist.send(own(), 1)
+    return raised(work.wait) + future.wait()
+
+
+def test_a_callbacks_call_that_meets_the_scripts_is_an_error():
+    for errors in job(in_different_orders, 2):
+        assert "the ranks had those in different orders" in errors

@@ -153,12 +153,19 @@ def a_long_send_that_nobody_waits_for_yet(group):
 
 
 @script
+def a_barrier_after_a_call_that_one_rank_got_wrong(group):
+    if rank():
+        assert raised(dist.all_reduce, own().to_sparse(), ReduceOp.MAX, group) != "nothing"
+    return dist.barrier(group)
+
+
+@script
 def the_builtin_hook_for_float16(group):
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1), process_group=group)
     model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
     model(own() / 3).sum().backward()
-    return model.module.weight.grad.tolist()
+    return model.module.weight.grad.tolist(), model._get_ddp_logging_data()["gloo_num_threads"]
 
 
 def on_both():

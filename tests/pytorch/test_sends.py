@@ -42,6 +42,7 @@ def outlasting():
     if rank():
         work = dist.irecv(tensors[0], 0, group)
         dist.destroy_process_group(group)
+        del group
         last = dist.irecv(tensors[1], 0)
         dist.barrier()
         return [work.wait(), last.wait(), *(each.equal(torch.arange(float(LONG))) for each in tensors)]
@@ -50,7 +51,7 @@ def outlasting():
     dist.send(tensors[0], 1, group)
     dist.isend(tensors[1], 1)
     # As the exit does, which these ranks skip.
-    return backend.close_all()
+    return backend.finish_calls()
 
 
 def test_a_receive_outlasts_its_group_and_a_send_is_finished_before_the_exit():

@@ -33,9 +33,9 @@ def every_operation(backend, bind):
     [("dgx1-v100", "nccl", False, "1"), ("pcie-no-p2p", "topocomm", False, ""), ("bridged-pairs", "nccl", True, "1")],
 )
 def test_every_operation(machine, backend, bind, variable):
-    """Only the six premultiplied sums are NCCL's."""
+    """Only the six premultiplied sums, and the four calls that are empty, go to NCCL."""
     outcome = job(every_operation, 3, backend, bind, machine=machine, env=OURS | {"TOPOCOMM": variable})
-    assert outcome == [[backend, 6]] * 3
+    assert outcome == [[backend, 10]] * 3
     assert "warning" not in outcome.stderr
 
 

@@ -20,10 +20,11 @@ from tests.support.health import watch_children
 from tests.support.ranks import Job, alone, on_ranks, rank
 from tests.support.values import assert_results, noise, whole_numbers
 from topocomm.collectives import Collective
+from topocomm.config import cache_folder
 from topocomm.health import other_users
 from topocomm.polling import poll
 from topocomm.topology.readers import nvml
-from topocomm.tuning import agenda, cache
+from topocomm.tuning import agenda
 from topocomm.tuning.candidates import Subject
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -281,12 +282,12 @@ def beside_another_job(comes_late):
         while True:
             array.data.memset_async(0, 4)
             cupy.cuda.Device().synchronize()
-            (cache.folder() / "working").touch()
+            (cache_folder() / "working").touch()
             time.sleep(0.02)
 
-    cache.folder().mkdir(exist_ok=True)
+    cache_folder().mkdir(exist_ok=True)
     other = Job(other_job, 1)
-    assert poll(lambda: comes_late or (cache.folder() / "working").exists(), 100)
+    assert poll(lambda: comes_late or (cache_folder() / "working").exists(), 100)
     try:
         return Job(in_one_process, 1, [64 << 10, 16 << 10]).results()[0]
     finally:
@@ -334,7 +335,7 @@ def interrupted(how, victim):
             return in_one_process([1 << power for power in range(10, 22)])
 
     running = Job(job, 1)
-    assert poll(lambda: list(cache.folder().glob("tuning-*")), 200)
+    assert poll(lambda: list(cache_folder().glob("tuning-*")), 200)
     os.kill(running.pids[0] if victim == "job" else measuring_children()[0], how)
     if victim == "child":
         # The job may try once more, for NCCL's other settings.

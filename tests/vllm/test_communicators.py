@@ -86,4 +86,4 @@ def test_where_nccl_is_chosen_the_graph_has_its_calls():
 def test_if_it_cannot_start_on_one_rank_vllm_keeps_everything():
     outcome = job(on_gpus, 3, True, machine="bridged-pairs", env=ON_GPUS)
     assert outcome == [9] * 3
-    assert outcome.stderr.count("Every rank needs the same") == 1
+    assert [outcome.stderr.count(each) for each in ("NCCL makes the calls", "cpu tensors stay")] == [1, 1]

@@ -15,6 +15,7 @@ typedef struct {
     const long long *starts[2];
     const long long *rows; /* The elements of each segment. */
     int segment_count, has_counts;
+    unsigned long long tag; /* The ranks compare it too. */
     double timeout;
     /* Runs once if a wait is long. It is null in a thread that the application does not wait in. */
     void (*warn)(void *listener, const char *call, unsigned long long awaited, double seconds);

@@ -11,6 +11,7 @@ from topocomm.runtime.executor import Prepared
 from topocomm.text import listing, plural
 
 UNCHANGED = "No array was changed."
+UNKNOWN_DIFFERENCE = "The ranks made different calls."
 _SPOILED = "Where it was launched already, its outputs are filled with NaN, or under NCCL are undefined."
 # The field of a rank whose own arguments were bad.
 REFUSED = "refused"
@@ -90,4 +91,4 @@ def _difference(fields: Mapping[int, Mapping[str, str]]) -> str:
                 return f"{listing(few)}, but {most}. {_NUMBER_RULE}"
             rule = "the same versions and settings" if field == "plan" else "to make the same call"
             return f"{listing(few)}, but {most}. Every rank needs {rule}."
-    return "The ranks made different calls."
+    return UNKNOWN_DIFFERENCE

@@ -10,6 +10,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
+from topocomm.config import cache_folder
 from topocomm.documents import Field
 from topocomm.tuning import cache
 from topocomm.tuning.cache import Entry
@@ -88,7 +89,7 @@ def of_this_boot(driver: str) -> dict[str, Verdict]:
 def remove_old(kind: str) -> None:
     """Every boot of every machine that shares the folder leaves a file."""
     with suppress(OSError):
-        for path in cache.folder().glob(f"{kind}-*.json"):
+        for path in cache_folder().glob(f"{kind}-*.json"):
             if time.time() - path.stat().st_mtime > _KEPT_SECONDS:
                 path.unlink()
 

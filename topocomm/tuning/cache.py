@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import filelock
-import platformdirs
 
 from topocomm import config
 from topocomm.documents import Field
@@ -27,20 +26,12 @@ _unsaved: dict[Path, str] = {}
 _warned: set[Path] = set()
 
 
-def folder() -> Path:
-    try:
-        return Path(config.variable("TOPOCOMM_CACHE_DIR") or platformdirs.user_cache_dir("topocomm")).expanduser()
-    except RuntimeError:
-        # A container's user may have no home. Nothing can be written below this.
-        return Path(os.devnull, "no home")
-
-
 class Entry(Generic[Content]):
     """The one file of a format that belongs to a key. `parse` raises `ArgumentError` for a document that is wrong."""
 
     def __init__(self, kind: str, version: int, key: Mapping[str, Any], parse: Callable[[Field], Content]) -> None:
         digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:20]
-        self.path, self.key = folder() / f"{kind}-{digest}.json", json.loads(json.dumps(key))
+        self.path, self.key = config.cache_folder() / f"{kind}-{digest}.json", json.loads(json.dumps(key))
         self._format, self._version, self._parse = f"topocomm.{kind}", version, parse
         self._is_newer = False
 
@@ -87,7 +78,7 @@ class Entry(Generic[Content]):
 def stored_keys(kind: str) -> Iterator[dict[str, Any]]:
     """The key of each file of this kind, the latest first. This is for a reader that knows only a part of a key."""
     found = []
-    for path in folder().glob(f"{kind}-*.json"):
+    for path in config.cache_folder().glob(f"{kind}-*.json"):
         with suppress(OSError, ValueError):
             if isinstance(key := Field.parse(_text_of(path), ArgumentError)["key"].value, dict):
                 found.append((path.stat().st_mtime, key))

@@ -28,6 +28,7 @@ static Call call_of(const HostCall *given) {
                   .rows = (const int64_t *)given->rows,
                   .segment_count = given->segment_count,
                   .row_length = 1,
+                  .shape_hash = given->tag,
                   .axes = given->segment_count && !given->has_counts,
                   .shape = {given->segment_count ? given->rows[0] : 0},
                   .has_counts = given->has_counts,

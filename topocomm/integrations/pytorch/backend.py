@@ -5,7 +5,6 @@ from functools import cache
 from importlib import util
 from typing import Any
 
-from topocomm import config
 from topocomm.core import _native
 from topocomm.integrations.pytorch import builder, served
 
@@ -24,10 +23,7 @@ def load() -> Any:
     return module
 
 
-def close_all() -> None:
-    """At the exit. After an exception, it waits for no call."""
-    try:
-        if load.cache_info().currsize:
-            load().close_all(not hasattr(sys, "last_value"))
-    except RuntimeError as error:
-        config.logger().error("%s", error)
+def finish_calls() -> None:
+    """At the exit. After an exception it waits only briefly."""
+    if load.cache_info().currsize:
+        load().finish_all(not hasattr(sys, "last_value"), served.open_groups)

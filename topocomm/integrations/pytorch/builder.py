@@ -17,7 +17,6 @@ import torch
 from topocomm import config
 from topocomm.errors import TopocommError
 from topocomm.polling import poll
-from topocomm.tuning import cache
 
 LONGEST_SECONDS = 600.0
 _SOURCES, _CORE = Path(__file__).with_name("native"), Path(__file__).parents[2] / "core"
@@ -33,7 +32,7 @@ class BuildError(TopocommError):
 
 def library() -> Path:
     """It goes into the Python environment if that can be written, so that an image has it for every user."""
-    folders, name = (Path(sysconfig.get_path("data"), "lib", "topocomm"), cache.folder() / "torch"), _name()
+    folders, name = (Path(sysconfig.get_path("data"), "lib", "topocomm"), config.cache_folder() / "torch"), _name()
     for folder in folders:
         if os.path.exists(folder / name):
             return folder / name
@@ -54,7 +53,9 @@ def _flags() -> list[str]:
     # An older pybind11 shares its classes only with modules that name the same compiler.
     names = (f"PYBIND11_{each}" for each in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"))
     tags = [f'-D{name}="{tag}"' for name in names if (tag := getattr(torch._C, f"_{name}", None))]
-    return ["-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", *definitions, *tags]
+    # It uses a few of torch's private members, which the compiler still checks. Each use says why.
+    options = ("-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-access-control", "-pthread")
+    return [*options, *definitions, *tags]
 
 
 def _name() -> str:
@@ -105,7 +106,7 @@ def _compile(path: Path) -> None:
     libraries = ("-L", _TORCH / "lib", "-ltorch_cpu", "-lc10")
     print(f"topocomm: building its back end for torch {torch.__version__}. That is done once.", file=sys.stderr)
     try:
-        command = [*compiler, *_flags(), *files, *libraries]
+        command = [*compiler, *_flags(), *map(str, (*files, *libraries))]
         subprocess.run(command, check=True, capture_output=True, errors="replace", timeout=LONGEST_SECONDS)
         draft.replace(path)
     except (OSError, subprocess.TimeoutExpired) as error:

@@ -33,6 +33,8 @@ def make_group(make: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
     given = inspect.signature(make).bind(*arguments, **keywords).arguments
     asked = str(given["backend"]).lower()
     original, takes_cpu = _translate(asked)
+    # Such a group's ranks may change.
+    takes_cpu &= not given.get("enable_reconfigure")
     if "nccl" in original and (NAME in asked or _is_switched_on()):
         _stand_in_front_of_nccl()
     if not takes_cpu and NAME not in asked:

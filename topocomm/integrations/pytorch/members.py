@@ -1,6 +1,5 @@
 """Some ranks of a PyTorch job, and how they start a communicator."""
 
-import hashlib
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,12 +32,6 @@ class GroupRanks(NamedTuple):
     @property
     def machine_count(self) -> int:
         return len({self.job.machines[each] for each in self.global_ranks})
-
-    def part(self, ranks: Sequence[int], number: int) -> "GroupRanks":
-        """`number` counts the splits that have had these ranks."""
-        key = f"{self.key}/{hashlib.sha256(repr((ranks, number)).encode()).hexdigest()[:16]}"
-        names = [self.global_ranks[each] for each in ranks]
-        return self._replace(key=key, label=f"a part of {self.label}", rank=ranks.index(self.rank), global_ranks=names)
 
     def bootstrap(self, purpose: str, timeout: float) -> UnixBootstrap:
         """A bootstrap among these ranks, which must be on one machine."""

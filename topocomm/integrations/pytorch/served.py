@@ -3,11 +3,10 @@
 import ctypes
 import itertools
 import json
-from collections import Counter
 
 from topocomm import config
 from topocomm.core.structs import point
-from topocomm.errors import CollectiveTimeoutError, PeerLostError, TopocommError
+from topocomm.errors import CollectiveTimeoutError, MismatchError, PeerLostError, TopocommError
 from topocomm.group import description, usage
 from topocomm.group.world import World
 from topocomm.integrations.pytorch.members import GroupRanks
@@ -21,9 +20,13 @@ _PREFACES: dict[type, str] = {
     CollectiveTimeoutError: "Timed out (the operation timed out, as its timeout has passed). ",
     PeerLostError: "Connection closed by peer. ",
 }
+_CALLBACKS = (
+    "A future's callback has made a call beside the script's own, and the ranks had those in different orders. So the "
+    "calls just before it may be wrong too. Wait for that future before the next call. PowerSGD needs a single bucket."
+)
 
 _numbers = itertools.count(1)
-_open: dict[int, "Served"] = {}
+open_groups: dict[int, "Served"] = {}
 
 
 def in_torchs_words(error: BaseException) -> str:
@@ -33,7 +36,7 @@ def in_torchs_words(error: BaseException) -> str:
 def answer(number: int, method: str, *arguments: object) -> tuple[object, str | None]:
     """For native/communicator.h: a method's result, or its error in words."""
     try:
-        return getattr(_open[number], method)(*arguments), None
+        return getattr(open_groups[number], method)(*arguments), None
     except Exception as error:
         return None, in_torchs_words(error).encode(errors="replace").decode()
 
@@ -42,10 +45,9 @@ class Served:
     def __init__(self, members: GroupRanks, world: World) -> None:
         self.number, self._members, self._world, self._group = next(_numbers), members, world, world.group
         self._kept: list[Prepared] = []
-        self._splits = Counter[tuple[int, ...]]()
-        self.raise_error, self.warn_of_wait = self._group.raise_error, self._group.warn_of_wait
+        self.warn_of_wait, self.is_in_use = self._group.warn_of_wait, True
         self.last_calls, self.set_timeout = world.state.last_calls, world.set_timeout
-        _open[self.number] = self
+        open_groups[self.number] = self
 
     def describe(self) -> tuple[object, ...]:
         members, group = self._members, self._group
@@ -60,6 +62,14 @@ class Served:
         )
         key = CallKey(collective, op, root if collective.rooted else None, dtype, how, size_class)
         return ctypes.addressof(self._group.prepared_for(key, size_class))
+
+    def raise_error(self, ticket: int, is_overtaken: bool) -> None:
+        try:
+            self._group.raise_error(ticket)
+        except MismatchError as error:
+            if is_overtaken or description.UNKNOWN_DIFFERENCE in str(error):
+                raise MismatchError(f"{error} {_CALLBACKS}") from None
+            raise
 
     def agreement(self, name: str) -> int:
         return self._keep(description.agreement({"collective": name}))
@@ -76,25 +86,21 @@ class Served:
         usage.count(usage.Kind(names[rank], name, str(fields["path"]), why or None), prepared)
         return self._keep(prepared)
 
-    def split(self, ranks: list[int], timeout: float) -> int:
-        """The number of the part that has these ranks, or 0 if gloo must serve it."""
-        self._splits[*ranks] += 1
-        members = self._members.part(ranks, self._splits[*ranks])
-        world = members.start(timeout)
-        return Served(members, world).number if world else 0
-
     def interrupt(self) -> None:
         self._world.leave_unfinished(self._group)
 
+    def shut_down(self) -> None:
+        self.is_in_use = False
+        if not any(each.is_in_use for each in open_groups.values()):
+            # Worker processes often end without running their exit handlers.
+            usage.summarise()
+
     def close(self) -> None:
-        del _open[self.number]
+        del open_groups[self.number]
         try:
             self._world.close(wait=False)
         except TopocommError as error:
             config.logger().error("%s", printable(str(error)))
-        if not _open:
-            # Worker processes often end without running their exit handlers.
-            usage.summarise()
 
     def _keep(self, prepared: Prepared) -> int:
         self._kept.append(prepared)

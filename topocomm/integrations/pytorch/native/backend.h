@@ -27,12 +27,12 @@ class Backend final : public Router {
     using Router::Router;
 
     WorkPointer allreduce(Tensors &tensors, const c10d::AllreduceOptions &options) override {
-        const CallView call{Type::ALLREDUCE, "all_reduce", tensors, tensors, options.reduceOp.op_ == c10d::ReduceOp::AVG};
-        const bool averages = call.gloo_copies, is_sparse = !tensors.empty() && tensors[0].is_sparse();
+        const bool averages = options.reduceOp.op_ == c10d::ReduceOp::AVG, is_sparse = !tensors.empty() && tensors[0].is_sparse();
+        const CallView call{Type::ALLREDUCE, "all_reduce", tensors, tensors, averages};
         std::string why = obstacle(options.reduceOp, tensors);
         if (tensors.size() > 1 && (averages || is_sparse)) why = SEVERAL;
         if (is_sparse && !averages && options.reduceOp.op_ != c10d::ReduceOp::SUM) why = "it is sparse";
-        if (is_gloos(call, std::move(why), true)) return gloo_->allreduce(tensors, options);
+        if (is_gloos(call, std::move(why), true)) return from_gloo(gloo_->allreduce(tensors, options));
         if (is_sparse)
             return start_task(call, options,
                               [group = group_.get(), own = tensors[0], averages] { group->runner.sum_sparse(own, averages); });
@@ -45,7 +45,7 @@ class Backend final : public Router {
     // Small tensors share a call. That stays too short for a narrow wire, which would give one its neighbour's scale.
     WorkPointer allreduce_coalesced(Tensors &tensors, const c10d::AllreduceCoalescedOptions &options) override {
         const CallView call{Type::ALLREDUCE_COALESCED, "all_reduce", tensors, tensors, true};
-        if (is_gloos(call, obstacle(options.reduceOp, tensors))) return gloo_->allreduce_coalesced(tensors, options);
+        if (is_gloos(call, obstacle(options.reduceOp, tensors))) return from_gloo(gloo_->allreduce_coalesced(tensors, options));
         Operations operations;
         size_t bytes = 0;
         for (const at::Tensor &each : tensors) {
@@ -60,14 +60,15 @@ class Backend final : public Router {
 
     WorkPointer reduce(Tensors &tensors, const c10d::ReduceOptions &options) override {
         const CallView call{Type::REDUCE, "reduce", tensors, tensors};
-        if (is_gloos(call, tensors.size() > 1 ? SEVERAL : obstacle(options.reduceOp, tensors))) return gloo_->reduce(tensors, options);
+        if (is_gloos(call, tensors.size() > 1 ? SEVERAL : obstacle(options.reduceOp, tensors)))
+            return from_gloo(gloo_->reduce(tensors, options));
         Operation operation{rooted(c::REDUCE, options.rootRank), tensors, options.rootRank == rank_ ? tensors : Tensors()};
         return start(call, options, one(std::move(operation.reducing(options.reduceOp))));
     }
 
     WorkPointer broadcast(Tensors &tensors, const c10d::BroadcastOptions &options) override {
         const CallView call{Type::BROADCAST, "broadcast", tensors, tensors};
-        if (is_gloos(call)) return gloo_->broadcast(tensors, options);
+        if (is_gloos(call)) return from_gloo(gloo_->broadcast(tensors, options));
         require(options.rootTensor >= 0 && options.rootTensor < (int64_t)tensors.size(), "rootTensor is ", options.rootTensor, ", of ",
                 tensors.size(), " tensors.");
         Operation operation{rooted(c::BROADCAST, options.rootRank)};
@@ -78,7 +79,8 @@ class Backend final : public Router {
     WorkPointer allgather(Lists &outputs, Tensors &inputs, const c10d::AllgatherOptions &options) override {
         const Tensors &first = outputs.empty() ? NONE : outputs[0];
         const CallView call{Type::ALLGATHER, "all_gather", inputs, first, true};
-        if (is_gloos(call, inputs.size() == 1 && outputs.size() == 1 ? "" : SEVERAL)) return gloo_->allgather(outputs, inputs, options);
+        if (is_gloos(call, inputs.size() == 1 && outputs.size() == 1 ? "" : SEVERAL))
+            return from_gloo(gloo_->allgather(outputs, inputs, options));
         return start(call, options, one(gathering(first, true, inputs[0])));
     }
 
@@ -86,7 +88,7 @@ class Backend final : public Router {
     WorkPointer allgather_coalesced(Lists &outputs, Tensors &inputs, const c10d::AllgatherOptions &options) override {
         const Tensors all = joined(outputs);
         const CallView call{Type::ALLGATHER_COALESCED, "all_gather", inputs, all, true};
-        if (is_gloos(call)) return gloo_->allgather_coalesced(outputs, inputs, options);
+        if (is_gloos(call)) return from_gloo(gloo_->allgather_coalesced(outputs, inputs, options));
         Operations operations;
         for (size_t i = 0; i < inputs.size(); i++) {
             Tensors parts;
@@ -99,13 +101,13 @@ class Backend final : public Router {
     WorkPointer ALL_GATHER_SINGLE(at::Tensor &output, at::Tensor &input, const c10d::AllgatherOptions &options) override {
         const Tensors inputs{input}, outputs{output};
         const CallView call{Type::_ALLGATHER_BASE, "all_gather", inputs, outputs, true, size_};
-        return is_gloos(call) ? gloo_->ALL_GATHER_SINGLE(output, input, options)
+        return is_gloos(call) ? from_gloo(gloo_->ALL_GATHER_SINGLE(output, input, options))
                               : start(call, options, one(gathering(outputs, false, input)));
     }
 
     WorkPointer ALL_GATHER_SINGLE_COALESCED(Tensors &outputs, Tensors &inputs, const c10d::AllgatherOptions &options) override {
         const CallView call{Type::ALLGATHER_COALESCED, "all_gather", inputs, outputs, true};
-        if (is_gloos(call)) return gloo_->ALL_GATHER_SINGLE_COALESCED(outputs, inputs, options);
+        if (is_gloos(call)) return from_gloo(gloo_->ALL_GATHER_SINGLE_COALESCED(outputs, inputs, options));
         check_lengths(outputs.size(), inputs.size());
         Operations operations;
         for (size_t i = 0; i < inputs.size(); i++) operations.push_back(gathering({outputs[i]}, false, inputs[i]));
@@ -115,7 +117,7 @@ class Backend final : public Router {
     WorkPointer gather(Lists &outputs, Tensors &inputs, const c10d::GatherOptions &options) override {
         const Tensors all = joined(outputs);
         const CallView call{Type::GATHER, "gather", inputs, all, true};
-        if (is_gloos(call, inputs.size() == 1 ? "" : SEVERAL)) return gloo_->gather(outputs, inputs, options);
+        if (is_gloos(call, inputs.size() == 1 ? "" : SEVERAL)) return from_gloo(gloo_->gather(outputs, inputs, options));
         return start(call, options, one(with_root(c::GATHER, options.rootRank, all, true, inputs[0])));
     }
 
@@ -123,7 +125,7 @@ class Backend final : public Router {
     WorkPointer gather_single(at::Tensor &output, at::Tensor &input, const c10d::GatherOptions &options) override {
         const Tensors inputs{input}, outputs = options.rootRank == rank_ ? Tensors{output} : NONE;
         const CallView call{Type::GATHER, "gather", inputs, outputs, true};
-        if (is_gloos(call)) return gloo_->gather_single(output, input, options);
+        if (is_gloos(call)) return from_gloo(gloo_->gather_single(output, input, options));
         return start(call, options, one(with_root(c::GATHER, options.rootRank, outputs, false, input)));
     }
 #endif
@@ -131,14 +133,14 @@ class Backend final : public Router {
     WorkPointer scatter(Tensors &outputs, Lists &inputs, const c10d::ScatterOptions &options) override {
         const Tensors all = joined(inputs);
         const CallView call{Type::SCATTER, "scatter", all, outputs};
-        if (is_gloos(call, outputs.size() == 1 ? "" : SEVERAL)) return gloo_->scatter(outputs, inputs, options);
+        if (is_gloos(call, outputs.size() == 1 ? "" : SEVERAL)) return from_gloo(gloo_->scatter(outputs, inputs, options));
         return start(call, options, one(with_root(c::SCATTER, options.rootRank, all, true, outputs[0])));
     }
 
     WorkPointer reduce_scatter(Tensors &outputs, Lists &inputs, const c10d::ReduceScatterOptions &options) override {
         const Tensors all = joined(inputs);
         const CallView call{Type::REDUCE_SCATTER, "reduce_scatter", all, outputs, true};
-        if (is_gloos(call, obstacle(options.reduceOp, outputs))) return gloo_->reduce_scatter(outputs, inputs, options);
+        if (is_gloos(call, obstacle(options.reduceOp, outputs))) return from_gloo(gloo_->reduce_scatter(outputs, inputs, options));
         check_lengths(outputs.size(), inputs.size());
         Operations operations;
         for (size_t i = 0; i < inputs.size(); i++) operations.push_back(scattering_sum(outputs[i], inputs[i], true, options));
@@ -152,7 +154,8 @@ class Backend final : public Router {
 
     WorkPointer REDUCE_SCATTER_SINGLE_COALESCED(Tensors &outputs, Tensors &inputs, const c10d::ReduceScatterOptions &options) override {
         const CallView call{Type::_REDUCE_SCATTER_BASE, "reduce_scatter", inputs, outputs, true};
-        if (is_gloos(call, obstacle(options.reduceOp, outputs))) return gloo_->REDUCE_SCATTER_SINGLE_COALESCED(outputs, inputs, options);
+        if (is_gloos(call, obstacle(options.reduceOp, outputs)))
+            return from_gloo(gloo_->REDUCE_SCATTER_SINGLE_COALESCED(outputs, inputs, options));
         check_lengths(outputs.size(), inputs.size());
         Operations operations;
         for (size_t i = 0; i < inputs.size(); i++) operations.push_back(scattering_sum(outputs[i], {inputs[i]}, false, options));
@@ -161,7 +164,7 @@ class Backend final : public Router {
 
     WorkPointer alltoall(Tensors &outputs, Tensors &inputs, const c10d::AllToAllOptions &options) override {
         const CallView call{Type::ALLTOALL, "all_to_all", inputs, outputs, true};
-        if (is_gloos(call)) return gloo_->alltoall(outputs, inputs, options);
+        if (is_gloos(call)) return from_gloo(gloo_->alltoall(outputs, inputs, options));
         require(!inputs.empty(), "The list of inputs is empty.");
         Operation operation{{c::ALL_TO_ALL}, inputs, outputs, sizes_of(inputs, inputs[0], size_)};
         for (const long long each : sizes_of(outputs, inputs[0], size_)) operation.counts.push_back(each);
@@ -172,7 +175,7 @@ class Backend final : public Router {
                                   const c10d::AllToAllOptions &options) override {
         const Tensors inputs{input}, outputs{output};
         const CallView call{Type::ALLTOALL_BASE, "all_to_all", inputs, outputs};
-        if (is_gloos(call)) return gloo_->ALL_TO_ALL_SINGLE(output, input, received, sent, options);
+        if (is_gloos(call)) return from_gloo(gloo_->ALL_TO_ALL_SINGLE(output, input, received, sent, options));
         check_alike(output, input);
         Operation operation{{c::ALL_TO_ALL}, inputs, outputs};
         operation.counts.reserve(2 * size_);
@@ -210,17 +213,6 @@ class Backend final : public Router {
         const int peer = TransferWork::ANYONE;
         return is_gloos(call, obstacle_to_transfer(tensors, tag, peer)) ? gloo_->recvAnysource(tensors, tag) : start_transfer(call, peer);
     }
-
-#if TORCH_MINOR >= 9
-    BackendPointer split(const c10::intrusive_ptr<c10d::Store> &store, const std::vector<int> &ranks,
-                         const c10::intrusive_ptr<Options> &options) override {
-        BackendPointer part = gloo_->split(store, ranks, options);
-        if (!part || !group_->is_open()) return part;
-        const int number = group_->communicator->ask<int>("split", ranks, group_->seconds(options->timeout));
-        if (!number) return part;
-        return c10::make_intrusive<Backend>(part, number, title_, part->getBackendOptions());
-    }
-#endif
 
    private:
     static inline const Tensors NONE;

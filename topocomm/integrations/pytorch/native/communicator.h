@@ -68,6 +68,7 @@ class Communicator {
     // In a thread of its own, as Python would run the script's signal handlers in the main one, in the middle of a call.
     template <typename Result = void, typename... Arguments>
     Result ask(const char *method, const Arguments &...arguments) const {
+        if (!Py_IsInitialized()) fail("Python has ended.");
         WithoutGil released;
         return std::async(std::launch::async,
                           [&] {
@@ -102,9 +103,9 @@ class Communicator {
         return every;
     }
 
-    void begin_turn(double timeout, bool is_application) {
+    void begin_turn(double timeout, bool is_application, uint64_t overtaken_chain) {
         if (!is_one_machine && timeout != timeout_) ask("set_timeout", timeout);
-        timeout_ = timeout, is_application_ = is_application;
+        timeout_ = timeout, is_application_ = is_application, overtaken_chain_ = overtaken_chain;
     }
 
     // For the summary and the trace: a send or a receive with this peer, or a call that gloo makes for this reason.
@@ -138,17 +139,19 @@ class Communicator {
 
     c::HostCall &fill(c::HostCall &call, const c::Prepared *prepared) {
         call.prepared = prepared, call.timeout = timeout_, call.warn = is_application_ ? warn : nullptr, call.listener = this;
+        call.tag = overtaken_chain_;
         return call;
     }
 
     void check(unsigned long long failed_ticket) const {
-        if (failed_ticket) ask("raise_error", failed_ticket);
+        if (failed_ticket) ask("raise_error", failed_ticket, overtaken_chain_ != 0);
     }
 
     const int number_;
     void *dispatcher_;
     const c::Prepared *barrier_;
     double timeout_ = 0;
+    uint64_t overtaken_chain_ = 0;
     bool is_application_ = false;
     std::map<std::tuple<long long, int, int, const char *, const char *>, const c::Prepared *> prepared_;
     std::mutex noting_;

@@ -34,12 +34,18 @@ class Group {
         return open_groups_.emplace_back(group);
     }
 
-    // When the process exits. After an exception it waits for nothing.
-    static void close_all(bool waits) {
+    // At the exit. The groups stay open, for later exit handlers and for threads that wait in them.
+    static void finish_all(bool is_patient) {
+        WithoutGil released;
         std::unique_lock lock(registry_lock_);
-        const std::vector<std::shared_ptr<Group>> groups(open_groups_.rbegin(), open_groups_.rend());
+        const std::vector<std::shared_ptr<Group>> groups = open_groups_;
         lock.unlock();
-        for (const auto &each : groups) each->close(waits, true);
+        for (const auto &each : groups) {
+            if (each->is_inherited() || !each->is_open()) continue;
+            const double seconds = is_patient * each->seconds() + GRACE_SECONDS;
+            each->queue->drain(seconds);
+            if (each->transfers) each->transfers->finish_wanted_sends(seconds);
+        }
     }
 
     double seconds(std::chrono::milliseconds own = c10d::kUnsetTimeout) const {
@@ -48,21 +54,30 @@ class Group {
     bool is_open() const { return is_open_; }
     bool is_inherited() const { return forks_ != forks_at_start_; }
 
-    // With gloo, transfers go on after their group has been destroyed. So a group that has some stays until the exit.
-    void close(bool waits, bool is_exit) {
-        if (is_inherited()) return;
+    // As with gloo, the group can still be used afterwards.
+    void shut_down() {
+        if (is_inherited() || !is_open()) return;
         WithoutGil released;
-        if (is_closing_.exchange(true)) return;
-        const auto end = c10::make_scope_exit([&] { is_closing_ = is_closed_; });
-        bool is_idle = queue->close(waits ? seconds() + GRACE_SECONDS : 0);
-        if (!is_idle) communicator->ask("interrupt"), is_idle = queue->close(GRACE_SECONDS);
-        is_open_ = false;
-        if (!is_idle || (!is_exit && transfers && !transfers->is_idle())) return;
-        if (transfers && !transfers->close(waits ? seconds() : 0)) return;
-        is_closed_ = true;
+        queue->drain(seconds() + GRACE_SECONDS);
+        communicator->ask("shut_down");
+    }
+
+    // Fails whatever still runs. If some thread goes on using the group, it stays until the exit.
+    void close() {
+        if (is_inherited() || !Py_IsInitialized() || !is_open_.exchange(false)) return;
+        WithoutGil released;
+        if (!queue->close(0) && (communicator->ask("interrupt"), !queue->close(GRACE_SECONDS))) return;
+        if (transfers && !transfers->close()) return;
         communicator->ask("close");
         std::lock_guard lock(registry_lock_);
         std::erase_if(open_groups_, [&](auto &each) { return each.get() == this; });
+    }
+
+    // When torch has let go of it. Transfers outlast that, as gloo's do.
+    void release() {
+        if (is_inherited() || !Py_IsInitialized()) return;
+        shut_down();
+        if (!transfers || transfers->is_idle()) close();
     }
 
     const std::shared_ptr<Communicator> communicator;
@@ -81,8 +96,7 @@ class Group {
 
     const int forks_at_start_ = forks_;
     std::function<double()> usual_seconds_;
-    std::atomic<bool> is_open_ = true, is_closing_ = false;
-    bool is_closed_ = false;
+    std::atomic<bool> is_open_ = true;
 };
 
 } // namespace topocomm

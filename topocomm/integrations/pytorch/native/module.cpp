@@ -10,16 +10,6 @@ PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
 namespace topocomm {
 namespace {
 
-// setBackend keeps whichever back end of a type came first, so gloo's entries are replaced directly.
-struct GroupAccess : c10d::ProcessGroup {
-    static void replace(ProcessGroup &group, const BackendPointer &old, const BackendPointer &ours) {
-        for (auto &[device, each] : group.*&GroupAccess::deviceTypeToBackend_)
-            if (each == old) each = ours;
-        for (auto &[type, each] : group.*&GroupAccess::backendTypeToBackend_)
-            if (each == old) each = ours;
-    }
-};
-
 // gloo's own, where torch gives them out.
 c10::intrusive_ptr<c10d::Backend::Options> options_of(c10d::Backend &gloo, std::chrono::milliseconds timeout) {
 #if TORCH_MINOR >= 9
@@ -31,7 +21,11 @@ c10::intrusive_ptr<c10d::Backend::Options> options_of(c10d::Backend &gloo, std::
 // Puts topocomm in gloo's place in a group. `number` is that of its `Served`.
 void serve(c10d::ProcessGroup &group, int number, const std::string &title, std::chrono::milliseconds timeout) {
     const BackendPointer gloo = group.getBackend(c10::DeviceType::CPU);
-    GroupAccess::replace(group, gloo, c10::make_intrusive<Backend>(gloo, number, title, options_of(*gloo, timeout)));
+    const auto ours = c10::make_intrusive<Backend>(gloo, number, title, options_of(*gloo, timeout));
+    for (auto &[device, each] : group.deviceTypeToBackend_)
+        if (each == gloo) each = ours;
+    // gloo keeps the entry of its type, which torch casts to gloo's class. This one is for what goes to all the back ends.
+    group.backendTypeToBackend_[c10d::ProcessGroup::BackendType(UINT8_MAX)] = ours;
 }
 
 py::object gloo_of(const Backend &backend) { return py::cast(backend.gloo()); }
@@ -41,7 +35,9 @@ py::object gloo_of(const Backend &backend) { return py::cast(backend.gloo()); }
 PYBIND11_MODULE(topocomm_backend, module) {
     module.def("connect",
                [](uintptr_t interface, py::object function) { core = (c::CoreInterface *)interface, answer = function.release(); });
-    module.def("serve", serve).def("close_all", Group::close_all);
+    module.def("serve", serve);
+    // Threads may use the groups' memory to the very end, so Python must never free it.
+    module.def("finish_all", [](bool is_patient, py::object groups) { groups.release(), Group::finish_all(is_patient); });
     // It passes for gloo's back end, as torch up to 2.13 sets the time-out of no other, and scripts reach for its options.
     py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>> type(module, "Backend");
     const py::cpp_function class_of([](const Backend &self) { return py::type::of(gloo_of(self)); });

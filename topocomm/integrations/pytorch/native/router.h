@@ -16,7 +16,7 @@ struct CallView {
     const char *name;
     const Tensors &inputs, &outputs;
     // gloo writes the outputs by copying, which autograd notices.
-    bool gloo_copies = false;
+    bool bumps_versions = false;
     int chunks = 0;
 };
 
@@ -35,7 +35,7 @@ class Router : public c10d::Backend {
         WithoutGil released;
         const auto end = c10::make_scope_exit([&] { gloo_.reset(); });
         try {
-            group_->close(true, false);
+            group_->release();
         } catch (const std::exception &error) {
             TORCH_WARN(error.what());
         }
@@ -49,8 +49,8 @@ class Router : public c10d::Backend {
     uint64_t getSequenceNumberForGroup() override { return gloo_->getSequenceNumberForGroup(); }
     void setSequenceNumberForGroup() override { gloo_->setSequenceNumberForGroup(); }
     c10d::ErrorType getError() override { return gloo_->getError(); }
-    void shutdown() override { group_->close(true, false), gloo_->shutdown(); }
-    void abort() override { group_->close(false, true), gloo_->abort(); }
+    void shutdown() override { group_->shut_down(), gloo_->shutdown(); }
+    void abort() override { group_->close(), gloo_->abort(); }
     void startCoalescing() override { batch_ = c10::make_intrusive<Batch>(); }
     WorkPointer endCoalescing() override { return batch_ ? std::move(batch_) : c10::make_intrusive<Batch>(); }
 
@@ -64,22 +64,15 @@ class Router : public c10d::Backend {
     c10::intrusive_ptr<Options> getBackendOptions() override { return gloo_->getBackendOptions(); }
     void setTimeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout), set_timeout(timeout); }
 
+    // These stay gloo's, as torch enters them under that type.
+    BackendPointer split(const c10::intrusive_ptr<c10d::Store> &store, const std::vector<int> &ranks,
+                         const c10::intrusive_ptr<Options> &options) override {
+        return gloo_->split(store, ranks, options);
+    }
+
     BackendPointer merge(const c10::intrusive_ptr<c10d::Store> &store, const c10::intrusive_ptr<Options> &options, const int &rank,
                          const int &size) override {
         return gloo_->merge(store, options, rank, size);
-    }
-#endif
-
-#ifdef C10D_BACKEND_HAS_RECONFIGURE
-    bool supportsReconfigure() const override { return gloo_->supportsReconfigure(); }
-    c10d::ReconfigureHandle get_reconfigure_handle() const override { return gloo_->get_reconfigure_handle(); }
-
-    // The group gets other ranks, so all its later calls are gloo's.
-    WorkPointer reconfigure(const c10d::ReconfigureOptions &options) override {
-        group_->close(false, true);
-        WorkPointer work = gloo_->reconfigure(options);
-        rank_ = gloo_->getRank(), size_ = gloo_->getSize();
-        return work;
     }
 #endif
 
@@ -96,10 +89,14 @@ class Router : public c10d::Backend {
                 else if (each.layout() != at::kStrided && !(may_be_sparse && each.is_sparse()))
                     why = "it is not dense";
         if (why.empty() && group_->is_open()) return false;
-        // Also for a blocking call, since another rank may make the same call asynchronously.
-        if (!c10d::isP2POp(call.type)) has_gloo_calls_ = true;
         note_for_gloo(call.name, call.inputs, why);
         return true;
+    }
+
+    // For a collective that gloo has accepted. Also for a blocking one, as another rank may make it asynchronously.
+    WorkPointer from_gloo(WorkPointer work) {
+        has_gloo_calls_ = true;
+        return work;
     }
 
     using Operations = c10::SmallVector<Operation, 1>;
@@ -118,10 +115,10 @@ class Router : public c10d::Backend {
     template <typename CallOptions, typename Task>
     WorkPointer start_task(const CallView &call, const CallOptions &options, Task task) {
         for (const at::Tensor &each : call.outputs)
-            if (call.gloo_copies && !each.is_inference()) each.unsafeGetTensorImpl()->bump_version();
+            if (call.bumps_versions && !each.is_inference()) each.unsafeGetTensorImpl()->bump_version();
         auto work = c10::make_intrusive<QueuedWork>(rank_, call.type, title_, call.name, call.inputs, call.outputs, call.chunks);
         work->seconds = group_->seconds(options.timeout);
-        if (options.asyncOp || !group_->queue->run_now(*work, work->seconds, task)) {
+        if (options.asyncOp || !group_->queue->run_now(*work, task)) {
             work->task = [group = group_, task = std::move(task)] { task(); };
             group_->queue->push(work);
         }

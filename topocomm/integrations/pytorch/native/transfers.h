@@ -4,6 +4,9 @@
 // wait has a deadline. Whoever starts a transfer or waits for one moves them all along, and a thread does so in between.
 #pragma once
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <condition_variable>
 #include <deque>
 #include <thread>
@@ -94,10 +97,13 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
 
     bool is_idle() const { return !pending_; }
 
-    // Finishes the sends whose receives have been posted, within so long, and fails the rest. False if a thread
-    // still uses the mailboxes.
-    bool close(double seconds) {
+    // Those whose receives have been posted.
+    void finish_wanted_sends(double seconds) {
         advance_until([&] { return !has_wanted_send(); }, seconds, true);
+    }
+
+    // Fails the transfers that are left. False if a thread still uses the mailboxes.
+    bool close() {
         Pointers ended;
         std::unique_lock lock(mutex_);
         const char *problem = "PeerLostError: The process group was closed before this transfer had ended.";
@@ -109,17 +115,17 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
         finish(lock, ended);
         lock.lock();
         const auto is_unused = [&] { return !has_thread_ && !finishing_ && !waiters_; };
-        for (int i = 0; i < LAST_SECONDS / DOZE_SECONDS && !is_unused(); i++) changed_.wait_for(lock, Seconds(DOZE_SECONDS));
+        for (int i = 0; i < CLOSING_SECONDS / DOZE_SECONDS && !is_unused(); i++) changed_.wait_for(lock, Seconds(DOZE_SECONDS));
         return is_unused();
     }
 
    private:
     // So many steps fill a ring.
     static constexpr int STEPS_AT_START = 16, LONG_BYTES = 64 << 10, SPINS = 100, DOZES = 200;
-    static constexpr double YIELD_SECONDS = 1e-3, DOZE_SECONDS = 5e-4, POLL_SECONDS = 0.05, LAST_SECONDS = 2;
+    static constexpr double YIELD_SECONDS = 1e-3, DOZE_SECONDS = 5e-4, POLL_SECONDS = 0.05, CLOSING_SECONDS = 2;
 
     struct Peer {
-        std::deque<Pointer> sends, written, receives; // A send that is `written` waits only for its receive to be posted.
+        std::deque<Pointer> sends, unclaimed, receives; // An `unclaimed` send is in the ring, and waits only for its receive to be posted.
         uint64_t sent = 0;
         bool is_lost = false;
     };
@@ -128,12 +134,12 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
 
     bool advance_sends(int rank, Pointers &ended) {
         Peer &peer = peers_[rank];
-        if (peer.sends.empty() && peer.written.empty()) return false;
+        if (peer.sends.empty() && peer.unclaimed.empty()) return false;
         const bool was_broken = core->is_broken(boxes_, communicator_->rank, rank);
         const c::Advance step = peer.sends.empty() ? c::STUCK : core->advance_send(boxes_, &peer.sends.front()->state);
-        if (step == c::FINISHED) peer.written.push_back(take_first(peer.sends));
-        while (!peer.written.empty() && peer.written.front()->number <= core->posted_receives(boxes_, rank))
-            ended.push_back(take_first(peer.written));
+        if (step == c::FINISHED) peer.unclaimed.push_back(take_first(peer.sends));
+        while (!peer.unclaimed.empty() && peer.unclaimed.front()->number <= core->posted_receives(boxes_, rank))
+            ended.push_back(take_first(peer.unclaimed));
         if (step == c::MOVED || step == c::FINISHED) return true;
         if (was_broken || peer.is_lost) break_off(rank, true, loss("send", rank), ended);
         return false;
@@ -165,10 +171,10 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
 
     void break_off(int rank, bool is_send, const std::string &problem, Pointers &ended) {
         Peer &peer = peers_[rank];
-        if (is_send ? peer.sends.empty() && peer.written.empty() : peer.receives.empty()) return;
+        if (is_send ? peer.sends.empty() && peer.unclaimed.empty() : peer.receives.empty()) return;
         is_send ? core->break_off(boxes_, communicator_->rank, rank) : core->break_off(boxes_, rank, communicator_->rank);
         end_all(is_send ? peer.sends : peer.receives, problem, ended);
-        if (is_send) end_all(peer.written, problem, ended);
+        if (is_send) end_all(peer.unclaimed, problem, ended);
     }
 
     void give_up(TransferWork &work, double seconds) {
@@ -183,7 +189,7 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
                                              " within ", seconds, " s. ", last_calls);
         if (rank == TransferWork::ANYONE) {
             end_all(from_anyone_, problem, ended);
-        } else if (const Peer &peer = peers_[rank]; std::ranges::any_of(peer.sends, is_it) || std::ranges::any_of(peer.written, is_it) ||
+        } else if (const Peer &peer = peers_[rank]; std::ranges::any_of(peer.sends, is_it) || std::ranges::any_of(peer.unclaimed, is_it) ||
                                                     std::ranges::any_of(peer.receives, is_it)) {
             break_off(rank, work.is_send, problem, ended);
         }
@@ -294,6 +300,8 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
 inline bool TransferWork::wait(std::chrono::milliseconds timeout) {
     WithoutGil released;
     if (!has_ended) transfers->wait(*this, timeout);
+    // A daemon thread that went back to Python now would abort the process.
+    while (!Py_IsInitialized() && syscall(SYS_gettid) != getpid()) pause();
     return Work::wait(kNoTimeout);
 }
 

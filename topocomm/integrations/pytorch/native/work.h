@@ -11,13 +11,6 @@
 
 namespace topocomm {
 
-struct Profiler : torch::profiler::impl::ProfilerStateBase {
-    static const ProfilerStateBase *current() {
-        return static_cast<ProfilerStateBase *>(c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::PROFILER_STATE));
-    }
-    static bool has_stopped(const ProfilerStateBase &profiler) { return !(profiler.*&Profiler::handle_); }
-};
-
 class Work : public c10d::Work {
    public:
     // The profiler calls it `backend`:`name`. The value of its future is `results`, or their one tensor in so many `chunks`.
@@ -43,6 +36,14 @@ class Work : public c10d::Work {
         return future_;
     }
 
+    // Whether its future has callbacks, or may be running them. torch has no method that tells.
+    bool has_callbacks() {
+        std::lock_guard lock(mutex_);
+        if (!future_) return false;
+        std::lock_guard future_lock(future_->mutex_);
+        return future_->completed() || !future_->callbacks_.empty();
+    }
+
     void end(std::exception_ptr error) {
         std::unique_lock lock(mutex_);
         const bool has_future = future_.defined();
@@ -50,7 +51,7 @@ class Work : public c10d::Work {
         lock.unlock();
         if (has_future) complete_future();
         // A profiler that has stopped has freed the event that this would write to.
-        if (profiler_ && Profiler::has_stopped(*profiler_)) recordFunctionEndCallback_ = nullptr;
+        if (profiler_ && !profiler_->handle_) recordFunctionEndCallback_ = nullptr;
         finish(error);
     }
 
@@ -61,7 +62,9 @@ class Work : public c10d::Work {
     const Tensors results_;
     const int chunks_;
     // The callback keeps it alive.
-    const torch::profiler::impl::ProfilerStateBase *const profiler_ = recordFunctionEndCallback_ ? Profiler::current() : nullptr;
+    using Profiler = torch::profiler::impl::ProfilerStateBase;
+    const Profiler *const profiler_ =
+        recordFunctionEndCallback_ ? static_cast<Profiler *>(c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::PROFILER_STATE)) : nullptr;
     bool has_ended_ = false;
     std::exception_ptr error_;
     c10::intrusive_ptr<c10::ivalue::Future> future_;

@@ -2,6 +2,9 @@
 //
 // Any thread may take the turn. The application's does for a blocking call, and for one that it waits for before a worker has
 // begun it. A worker gives the turn up before it runs a future's callbacks, so those may make calls and wait for them.
+//
+// On one rank a callback's call may come before the script's next call, and on another after it. Calls of one size would then be
+// paired wrongly with no error. So one that has been overtaken says whose callback made it, and the ranks compare that too.
 #pragma once
 
 #include <condition_variable>
@@ -14,14 +17,24 @@ namespace topocomm {
 
 class WorkQueue;
 
+// A call of the script, with all the calls that its callbacks make.
+struct Chain {
+    uint64_t number;
+    bool is_overtaken = false;
+};
+
 class QueuedWork : public Work {
    public:
     using Work::Work;
     bool wait(std::chrono::milliseconds timeout) override;
+    c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
     std::function<void()> task;
     double seconds;
-    std::shared_ptr<WorkQueue> queue;
+    std::shared_ptr<WorkQueue> queue; // Null unless it has been queued. That guards the rest.
+    std::shared_ptr<Chain> chain;
+    uint64_t overtaken_chain = 0;
+    bool is_watched = false, has_left_queue = false;
 };
 
 class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
@@ -30,10 +43,11 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
 
     // Runs a blocking call in this thread. False, with nothing done, if others are ahead of it.
     template <typename Task>
-    bool run_now(Work &work, double seconds, const Task &task) {
+    bool run_now(QueuedWork &work, const Task &task) {
         std::unique_lock lock(mutex_);
         if (!waiting_.empty() || !may_take_turn()) return false;
-        run(lock, work, seconds, true, task);
+        enter(work);
+        run(lock, work, true, task);
         return true;
     }
 
@@ -41,12 +55,20 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
         work->queue = shared_from_this();
         std::unique_lock lock(mutex_);
         TORCH_CHECK(!is_closed_, "topocomm: The process group has been destroyed.");
+        enter(*work);
+        if (!work->chain) work->chain = std::make_shared<Chain>(Chain{entered_});
         waiting_.push_back(work);
         if (!has_turn_) call_worker(lock);
     }
 
+    // For a call whose future has been given out.
+    void watch(QueuedWork &work) {
+        std::lock_guard lock(mutex_);
+        if (!work.has_left_queue && !std::exchange(work.is_watched, true)) watched_.push_back(&work);
+    }
+
     // Counts the waiter, unless it has run the call itself.
-    bool help(QueuedWork &work, bool may_run) {
+    bool run_or_begin_waiting(QueuedWork &work, bool may_run) {
         std::unique_lock lock(mutex_);
         if (may_run && !waiting_.empty() && waiting_.front().get() == &work && may_take_turn()) return run_first(lock, true), true;
         add_waiters(1);
@@ -58,14 +80,19 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
         add_waiters(-1);
     }
 
-    // Waits for the calls and their callbacks, and then takes no more. False if some are left after so long.
+    // Waits for the queued calls and their callbacks. False if some are left when the queue has stood still for so long.
+    bool drain(double seconds) {
+        std::unique_lock lock(mutex_);
+        const auto is_drained = [&] { return waiting_.empty() && running_ <= is_in_callback(); };
+        for (uint64_t seen = begun_ - 1; !is_drained() && std::exchange(seen, begun_) != begun_;)
+            changed_.wait_for(lock, Seconds(seconds), is_drained);
+        return is_drained();
+    }
+
+    // Takes no more calls. False, with nothing done, if one is still running after so long.
     bool close(double seconds) {
         std::unique_lock lock(mutex_);
-        const auto is_idle = [&] { return waiting_.empty() && !has_turn_ && running_ <= (current_ == this); };
-        // Each call has its own deadline, so this one starts again whenever the queue has moved.
-        for (uint64_t seen = begun_ - 1; !is_idle() && std::exchange(seen, begun_) != begun_;)
-            changed_.wait_for(lock, Seconds(seconds), is_idle);
-        is_closed_ = is_idle();
+        is_closed_ = changed_.wait_for(lock, Seconds(seconds), [&] { return waiting_.empty() && !has_turn_; });
         has_work_.notify_all();
         return is_closed_;
     }
@@ -76,6 +103,17 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
 
     // Across machines a call runs Python, and the application's thread would run signal handlers in it.
     bool may_take_turn() const { return !has_turn_ && !is_closed_ && communicator_->is_one_machine; }
+
+    bool is_in_callback() const { return current_ && current_->queue.get() == this; }
+
+    void enter(QueuedWork &work) {
+        entered_++;
+        if (is_in_callback()) work.chain = current_->chain, work.overtaken_chain = work.chain->is_overtaken * work.chain->number;
+        if (!watched_.empty())
+            std::erase_if(watched_, [&](QueuedWork *each) {
+                return each->chain != work.chain && each->has_callbacks() && (each->chain->is_overtaken = true);
+            });
+    }
 
     void add_waiters(int count) {
         if (!is_closed_) communicator_->add_waiters(count);
@@ -102,10 +140,13 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
         c10::intrusive_ptr<QueuedWork> work = std::move(waiting_.front());
         waiting_.pop_front();
         running_++;
-        const WorkQueue *outer = std::exchange(current_, this);
-        run(lock, *work, work->seconds, is_application, work->task);
+        const QueuedWork *outer = std::exchange(current_, work.get());
+        run(lock, *work, is_application, work->task);
+        lock.lock();
+        if (work->has_left_queue = true; work->is_watched) std::erase(watched_, work.get());
+        lock.unlock();
         // Outside the lock, as letting go of a tensor may need the GIL.
-        work->task = nullptr, work.reset(), current_ = outer;
+        work->task = nullptr, current_ = outer, work.reset();
         lock.lock();
         running_--;
         changed_.notify_all();
@@ -113,12 +154,12 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
 
     // It returns without the lock.
     template <typename Task>
-    void run(std::unique_lock<std::mutex> &lock, Work &work, double seconds, bool is_application, const Task &task) {
+    void run(std::unique_lock<std::mutex> &lock, QueuedWork &work, bool is_application, const Task &task) {
         std::exception_ptr error;
         has_turn_ = true, begun_++;
         lock.unlock();
         try {
-            communicator_->begin_turn(seconds, is_application);
+            communicator_->begin_turn(work.seconds, is_application, work.overtaken_chain);
             task();
         } catch (...) {
             error = std::current_exception();
@@ -130,7 +171,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
         work.end(error);
     }
 
-    static inline thread_local const WorkQueue *current_ = nullptr;
+    static inline thread_local const QueuedWork *current_ = nullptr;
 
     const std::shared_ptr<Communicator> communicator_;
     std::mutex mutex_;
@@ -138,12 +179,18 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     std::deque<c10::intrusive_ptr<QueuedWork>> waiting_;
     bool has_turn_ = false, is_closed_ = false;
     int workers_ = 0, idle_workers_ = 0, running_ = 0;
-    uint64_t begun_ = 0;
+    std::vector<QueuedWork *> watched_;
+    uint64_t entered_ = 0, begun_ = 0;
 };
+
+inline c10::intrusive_ptr<c10::ivalue::Future> QueuedWork::getFuture() {
+    if (queue) queue->watch(*this);
+    return Work::getFuture();
+}
 
 inline bool QueuedWork::wait(std::chrono::milliseconds timeout) {
     WithoutGil released;
-    if (isCompleted() || queue->help(*this, timeout == kNoTimeout)) return Work::wait(timeout);
+    if (isCompleted() || queue->run_or_begin_waiting(*this, timeout == kNoTimeout)) return Work::wait(timeout);
     const auto stop = c10::make_scope_exit([&] { queue->stop_waiting(); });
     return Work::wait(timeout);
 }
