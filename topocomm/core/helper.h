@@ -64,6 +64,7 @@ typedef struct {
     int error; /* One of NCCL's result codes, which the text explains. */
     const GroupConfig *config;
     Ledger *ledger;
+    int may_serve; /* Some call. If not, none needs ordering with ours. */
     const Prepared *prepared;
     char text[ANSWER_BYTES];
 } Answer;

@@ -81,6 +81,19 @@ class Selector:
     def no_nccl_for(self, key: CallKey) -> str | None:
         return self.paths.no_nccl or self.executors[executor.NCCL].unsupported(key)
 
+    @property
+    def may_beat_nccl(self) -> bool:
+        """False only if NCCL gets every call that it can make, and it can be used."""
+        if self.paths.no_nccl or self._trusts_model or self.algorithm != "auto":
+            return bool(self.paths.no_nccl) or self.algorithm != "nccl"
+        rows = self.results.rows.values()
+        return any(
+            choices.faster_than(self.nccl, [row], each)
+            for row in rows
+            if row.timing_of(self.nccl)
+            for each in (False, True)
+        )
+
     def choose(self, key: CallKey) -> Choice:
         return self._choose(key, self.no_nccl_for(key))
 

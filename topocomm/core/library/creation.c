@@ -87,7 +87,7 @@ static void join_peers(Rank *rank) {
         return;
     if (!ask(rank, identity, NULL, 0, &answer)) return rank->is_leaving ? (void)0 : report_lost_helper();
     if (!(rank->dispatcher.config = answer.config)) return;
-    rank->ledger = answer.ledger;
+    rank->ledger = answer.ledger, rank->order.is_needed = answer.may_serve;
     if (!open_dispatcher(&rank->dispatcher)) fail(answer.config->state, FROM_PYTHON, 0, "DeviceError", "No thread could be started.");
 }
 

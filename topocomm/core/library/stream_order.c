@@ -25,8 +25,7 @@ static int in_context(Rank *rank, int (*step)(Rank *, StreamOrder *, Fence *)) {
 
 int add_stream(Rank *rank, void *stream, bool is_served, bool is_captured, unsigned long long capture) {
     StreamOrder *order = &rank->order;
-    /* Otherwise no call is ever ours. */
-    if (rank->dispatcher.config->agreement != DEFERRED) return 0;
+    if (!order->is_needed) return 0;
     if (order->stream_count && (order->is_captured != is_captured || order->capture != capture))
         return remember_error(NCCL_INVALID_USAGE, "A group's streams must all be captured in one graph, or none at all.");
     Fence *fence = &order->fences[is_captured];

@@ -13,6 +13,7 @@ typedef struct {
 } Fence;
 
 typedef struct {
+    bool is_needed;
     Fence fences[2]; /* For eager calls, and for those in the latest graph. */
     void *marker;
     /* Of the call or the group that is being launched: its streams, and one that NCCL uses and one that we do. */

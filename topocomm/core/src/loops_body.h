@@ -46,6 +46,11 @@ INLINE void copy_bursts(const Reduction *r, size_t bytes) {
 }
 
 static TARGET __attribute__((noinline)) void copy_alone(const Reduction *r, size_t bytes) {
+    /* Measured: from here on the C library's string copy is faster, most of all to lines that another core has.
+     * But on AMD's Zen it crawls if the target lies just after the source within a page. */
+    if (r->target_count == 1 && bytes >= 8192 && (uintptr_t)(r->targets[0] - r->sources[0]) % 4096 - 1 >= 255 &&
+        r->targets[0] != r->sources[0])
+        return (void)memcpy(r->targets[0], r->sources[0], bytes);
     const size_t in_bursts = bytes - bytes % BURST_BYTES;
     r->target_count == 1 ? copy_bursts(FIXED(r, 1, 1), in_bursts) : copy_bursts(r, in_bursts);
     if (in_bursts < bytes) copy_from(r, in_bursts, bytes);

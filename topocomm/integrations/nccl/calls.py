@@ -53,6 +53,7 @@ class Calls:
         self._selector, self._size, self._deterministic = selector, len(global_ranks), deterministic
         self._preparer = Preparer(selector, global_ranks, rank, count=tally.count)
         self._goes_by_times = not selector.paths.no_nccl and selector.algorithm == "auto"
+        self.may_serve = not why_not and selector.may_beat_nccl
         self._connect, self._why_not, self._loaded = connect, why_not, set[object]()
 
     def prepare(self, kind: Any) -> Prepared:

@@ -53,7 +53,8 @@ class Rank:
                 is_counted = self._join(started, self._program.question())
             if not is_counted:
                 return self._program.answer()
-            self._program.answer(config=self._state.place(self._native), ledger=self._state.ledger_address)
+            config, ledger = self._state.place(self._native), self._state.ledger_address
+            self._program.answer(config=config, ledger=ledger, may_serve=self._calls.may_serve)
             while (question := self._next_question()).topic != c.LEAVE:
                 self._program.answer(**(self._prepare if question.topic == c.PREPARE else self._explain)(question))
             self._leave(question)

@@ -60,7 +60,7 @@ def _flags() -> list[str]:
 
 def _name() -> str:
     digest = hashlib.sha256(repr((_flags(), torch.version.git_version, sysconfig.get_config_var("SOABI"))).encode())
-    for each in (*sorted(_SOURCES.iterdir()), *sorted(_CORE.glob("*.h"))):
+    for each in (*sorted(_SOURCES.iterdir()), *(_CORE / f"{name}.h" for name in ("interface", "dispatch", "table"))):
         digest.update(each.read_bytes())
     return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
 

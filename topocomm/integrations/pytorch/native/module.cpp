@@ -38,6 +38,8 @@ PYBIND11_MODULE(topocomm_backend, module) {
     module.def("serve", serve);
     // Threads may use the groups' memory to the very end, so Python must never free it.
     module.def("finish_all", [](bool is_patient, py::object groups) { groups.release(), Group::finish_all(is_patient); });
+    // torch gives out the same Python object for as long as that lives.
+    module.attr("completed") = Completed::shared();
     // It passes for gloo's back end, as torch up to 2.13 sets the time-out of no other, and scripts reach for its options.
     py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>> type(module, "Backend");
     const py::cpp_function class_of([](const Backend &self) { return py::type::of(gloo_of(self)); });

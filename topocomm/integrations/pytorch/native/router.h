@@ -116,12 +116,12 @@ class Router : public c10d::Backend {
     WorkPointer start_task(const CallView &call, const CallOptions &options, Task task) {
         for (const at::Tensor &each : call.outputs)
             if (call.bumps_versions && !each.is_inference()) each.unsafeGetTensorImpl()->bump_version();
+        const double seconds = group_->seconds(options.timeout);
+        // The profiler needs a work of its own for each call.
+        if (!options.asyncOp && !at::hasCallbacks() && group_->queue->run_now(seconds, task)) return Completed::shared();
         auto work = c10::make_intrusive<QueuedWork>(rank_, call.type, title_, call.name, call.inputs, call.outputs, call.chunks);
-        work->seconds = group_->seconds(options.timeout);
-        if (options.asyncOp || !group_->queue->run_now(*work, task)) {
-            work->task = [group = group_, task = std::move(task)] { task(); };
-            group_->queue->push(work);
-        }
+        work->turn.seconds = seconds, work->task = [group = group_, task = std::move(task)] { task(); };
+        group_->queue->push(work);
         return in_batch(std::move(work));
     }
 

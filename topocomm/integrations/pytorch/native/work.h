@@ -15,7 +15,7 @@ class Work : public c10d::Work {
    public:
     // The profiler calls it `backend`:`name`. The value of its future is `results`, or their one tensor in so many `chunks`.
     Work(int rank, c10d::OpType type, const std::string &backend, const char *name, const Tensors &inputs, Tensors results, int chunks = 0)
-        : c10d::Work(rank, type, at::hasCallbacks() ? (backend + ':' + name).c_str() : nullptr,
+        : c10d::Work(rank, type, name && at::hasCallbacks() ? (backend + ':' + name).c_str() : nullptr,
                      at::hasCallbacks() ? std::optional(inputs) : std::nullopt),
           results_(std::move(results)),
           chunks_(chunks) {}
@@ -68,6 +68,18 @@ class Work : public c10d::Work {
     bool has_ended_ = false;
     std::exception_ptr error_;
     c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+// All blocking calls return this one. Making a work and its Python object would cost as much as a small call does.
+class Completed : public Work {
+   public:
+    Completed() : Work(-1, c10d::OpType::UNKNOWN, {}, nullptr, {}, {}) { end(nullptr); }
+    bool wait(std::chrono::milliseconds) override { return true; }
+
+    static const c10::intrusive_ptr<c10d::Work> &shared() {
+        static const auto &one = *new c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<Completed>());
+        return one;
+    }
 };
 
 // The calls between startCoalescing and endCoalescing.

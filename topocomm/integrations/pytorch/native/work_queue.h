@@ -23,6 +23,13 @@ struct Chain {
     bool is_overtaken = false;
 };
 
+// What the queue needs to know of any call.
+struct Turn {
+    double seconds;
+    std::shared_ptr<Chain> chain;
+    uint64_t overtaken_chain = 0;
+};
+
 class QueuedWork : public Work {
    public:
     using Work::Work;
@@ -30,10 +37,8 @@ class QueuedWork : public Work {
     c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
     std::function<void()> task;
-    double seconds;
-    std::shared_ptr<WorkQueue> queue; // Null unless it has been queued. That guards the rest.
-    std::shared_ptr<Chain> chain;
-    uint64_t overtaken_chain = 0;
+    std::shared_ptr<WorkQueue> queue; // It guards the rest.
+    Turn turn;
     bool is_watched = false, has_left_queue = false;
 };
 
@@ -43,11 +48,12 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
 
     // Runs a blocking call in this thread. False, with nothing done, if others are ahead of it.
     template <typename Task>
-    bool run_now(QueuedWork &work, const Task &task) {
+    bool run_now(double seconds, const Task &task) {
         std::unique_lock lock(mutex_);
         if (!waiting_.empty() || !may_take_turn()) return false;
-        enter(work);
-        run(lock, work, true, task);
+        Turn turn{seconds};
+        enter(turn);
+        if (const std::exception_ptr error = run(lock, turn, true, task)) std::rethrow_exception(error);
         return true;
     }
 
@@ -55,8 +61,8 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
         work->queue = shared_from_this();
         std::unique_lock lock(mutex_);
         TORCH_CHECK(!is_closed_, "topocomm: The process group has been destroyed.");
-        enter(*work);
-        if (!work->chain) work->chain = std::make_shared<Chain>(Chain{entered_});
+        enter(work->turn);
+        if (!work->turn.chain) work->turn.chain = std::make_shared<Chain>(Chain{entered_});
         waiting_.push_back(work);
         if (!has_turn_) call_worker(lock);
     }
@@ -106,12 +112,12 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
 
     bool is_in_callback() const { return current_ && current_->queue.get() == this; }
 
-    void enter(QueuedWork &work) {
+    void enter(Turn &turn) {
         entered_++;
-        if (is_in_callback()) work.chain = current_->chain, work.overtaken_chain = work.chain->is_overtaken * work.chain->number;
+        if (is_in_callback()) turn.chain = current_->turn.chain, turn.overtaken_chain = turn.chain->is_overtaken * turn.chain->number;
         if (!watched_.empty())
             std::erase_if(watched_, [&](QueuedWork *each) {
-                return each->chain != work.chain && each->has_callbacks() && (each->chain->is_overtaken = true);
+                return each->turn.chain != turn.chain && each->has_callbacks() && (each->turn.chain->is_overtaken = true);
             });
     }
 
@@ -141,7 +147,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
         waiting_.pop_front();
         running_++;
         const QueuedWork *outer = std::exchange(current_, work.get());
-        run(lock, *work, is_application, work->task);
+        work->end(run(lock, work->turn, is_application, work->task));
         lock.lock();
         if (work->has_left_queue = true; work->is_watched) std::erase(watched_, work.get());
         lock.unlock();
@@ -154,12 +160,12 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
 
     // It returns without the lock.
     template <typename Task>
-    void run(std::unique_lock<std::mutex> &lock, QueuedWork &work, bool is_application, const Task &task) {
+    std::exception_ptr run(std::unique_lock<std::mutex> &lock, const Turn &turn, bool is_application, const Task &task) {
         std::exception_ptr error;
         has_turn_ = true, begun_++;
         lock.unlock();
         try {
-            communicator_->begin_turn(work.seconds, is_application, work.overtaken_chain);
+            communicator_->begin_turn(turn.seconds, is_application, turn.overtaken_chain);
             task();
         } catch (...) {
             error = std::current_exception();
@@ -168,7 +174,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
         has_turn_ = false;
         changed_.notify_all();
         waiting_.empty() ? lock.unlock() : call_worker(lock);
-        work.end(error);
+        return error;
     }
 
     static inline thread_local const QueuedWork *current_ = nullptr;
@@ -184,7 +190,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
 };
 
 inline c10::intrusive_ptr<c10::ivalue::Future> QueuedWork::getFuture() {
-    if (queue) queue->watch(*this);
+    queue->watch(*this);
     return Work::getFuture();
 }
 
