@@ -81,7 +81,7 @@ def every_way(folder):
         models["fsdp"] = models["loaded"] = train(ddp())
     else:
         models |= {"fsdp": train(sharded()), "loaded": sharded(seed=9)}
-        checkpoint.save(models["fsdp"].state_dict(), checkpoint_id=folder)
+        checkpoint.async_save(models["fsdp"].state_dict(), checkpoint_id=folder).result()
         checkpoint.load(state := models["loaded"].state_dict(), checkpoint_id=folder)
         models["loaded"].load_state_dict(state)
     return {name: weights(each) for name, each in models.items()}, gloo_calls()
@@ -102,6 +102,25 @@ def test_ddp_fsdp_zero_and_checkpoints(ranks, tmp_path):
     assert found["loaded"] == found["fsdp"]
     torch.manual_seed(0)
     assert found["fsdp"] != pytest.approx(weights(Net()), abs=1e-3)
+
+
+def pipelined(_):
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(rank())
+    layer, size = nn.Sequential(nn.Linear(64, 64), nn.Tanh()), dist.get_world_size()
+    schedule = Schedule1F1B(PipelineStage(layer, rank(), size, torch.device("cpu")), 4, nn.functional.mse_loss)
+    for _ in range(3):
+        data = torch.randn(16, 64)
+        schedule.step(data) if rank() == 0 else schedule.step(target=data if rank() == size - 1 else None)
+    dist.all_reduce(gradients := layer[0].weight.grad)
+    return {"gradients": gradients.flatten()[::7].tolist()}, gloo_calls()
+
+
+@pytest.mark.full
+def test_a_pipeline(tmp_path):
+    assert any(assert_as_with_gloo(pipelined, 3, tmp_path)["gradients"])
 
 
 def accelerated(_):
