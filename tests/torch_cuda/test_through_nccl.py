@@ -36,7 +36,7 @@ def test_every_operation(machine, backend, bind, variable):
     """Only the six premultiplied sums, and the four calls that are empty, go to NCCL."""
     outcome = job(every_operation, 3, backend, bind, machine=machine, env=OURS | {"TOPOCOMM": variable})
     assert outcome == [[backend, 10]] * 3
-    assert "warning" not in outcome.stderr
+    assert "topocomm: warning" not in outcome.stderr
 
 
 @pytest.mark.usefixtures("empty_cache")

@@ -138,15 +138,20 @@ static Outcome begin_call(Dispatcher *dispatcher, Call *call) {
     return config->agreement == DEFERRED ? log_call(dispatcher, call) : DONE;
 }
 
-/* The names are padded to their full length, so that copying them takes a few moves. */
+/* The groups of a process write one `LastCall` from their own threads. Labels are padded, so that this takes a few moves. */
+static void store_label(char *target, const char *label) {
+    for (uint64_t at = 0, word; at < LABEL_BYTES; at += sizeof word)
+        memcpy(&word, label + at, sizeof word), __atomic_store_n((uint64_t *)(target + at), word, __ATOMIC_RELAXED);
+}
+
 static void count_call(const Dispatcher *dispatcher, const Call *call) {
     const GroupConfig *config = dispatcher->config;
     Prepared *prepared = (Prepared *)call->prepared;
     LastCall *last = config->state->last_call;
-    last->number = dispatcher->calls + 1, last->bytes = bytes_of_call(dispatcher, call);
-    memcpy(last->name, config->name ? config->name : prepared->name, LABEL_BYTES);
-    memcpy(last->group, config->label, LABEL_BYTES);
-    prepared->calls++, prepared->bytes += last->bytes;
+    const int64_t bytes = bytes_of_call(dispatcher, call);
+    __atomic_store_n(&last->number, dispatcher->calls + 1, __ATOMIC_RELAXED), __atomic_store_n(&last->bytes, bytes, __ATOMIC_RELAXED);
+    store_label(last->name, config->name ? config->name : prepared->name), store_label(last->group, config->label);
+    prepared->calls++, prepared->bytes += bytes;
 }
 
 static Outcome end_call(Dispatcher *dispatcher, const Call *call, Outcome outcome) {
