@@ -48,7 +48,7 @@ def test_every_operation_with_default_settings_and_a_link_that_corrupts_data(mon
 
 
 def in_subgroups(bind):
-    """With `bind`, torch splits the first communicator."""
+    """With `bind`, torch splits the first communicator. So does 2.16 without it."""
     calls, part = join(bind=bind), dist.new_group([0, 2])
     if rank() != 1:
         dist.all_reduce(own := calls.own(10), group=part)
@@ -59,7 +59,7 @@ def in_subgroups(bind):
 @pytest.mark.parametrize(("bind", "blocks"), [(False, True), (True, True), (True, False)])
 def test_subgroups(bind, blocks):
     env = OURS | {"TORCH_NCCL_USE_COMM_NONBLOCKING": str(int(not blocks))}
-    assert job(in_subgroups, 3, bind, machine="dgx1-v100", env=env) == [[0, bind]] * 3
+    assert job(in_subgroups, 3, bind, machine="dgx1-v100", env=env) == [[0, bind or torch.__version__ >= "2.16"]] * 3
 
 
 def on_user_streams(waits):
