@@ -66,13 +66,10 @@ class Progress:
         if 0 < self._first_failed <= ticket:
             self.check_failure()
 
-    def wait_for_launches(self) -> None:
-        """Until the queued calls have run on the host, or are on their streams. Each has its own deadline."""
-        self.dispatcher.wait_for_launch(_LATEST, math.inf)
-
     def synchronize(self) -> None:
         """Waits until every call so far has finished, and raises the first error that has not been raised yet."""
-        self.wait_for_launches()
+        # Each queued call has its own deadline.
+        self.dispatcher.wait_for_launch(_LATEST, math.inf)
         timeout, is_idle = self._state.native.timeout, self.dispatcher.is_idle
         if not poll(lambda: is_idle() or self._state.failure, timeout) or self._state.failure:
             # After the time-out the kernels' own deadlines are about to pass, and they know whom they wait for.
