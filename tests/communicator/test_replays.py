@@ -1,6 +1,7 @@
 """What a captured call adds to a graph, and replays that go wrong, which no host sees."""
 
 import logging
+import threading
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tests.support.ranks import on_ranks, raised
 from tests.support.values import assert_same_bits, whole_numbers
 from tools import vgpu
 from topocomm.api.base import world_of
+from topocomm.group import replays
 from topocomm.polling import poll
 
 COMPUTE = 'extern "C" __global__ void compute() {}'
@@ -211,3 +213,23 @@ def replaying_as_soon_as_it_has_closed():
 
 def test_a_replay_after_close_does_not_fail_a_peer_that_has_yet_to_close(one_engine):
     assert on_ranks(replaying_as_soon_as_it_has_closed, 2, machine="dgx1-v100") == [["nothing", True]] * 2
+
+
+def test_a_close_frees_what_another_thread_has_just_tried_in_vain():
+    is_trying, has_closed, tries = threading.Event(), threading.Event(), []
+
+    def attempt():
+        tries.append(was_free := is_trying.is_set())
+        is_trying.set()
+        if not was_free:
+            has_closed.wait(0.2)
+        return was_free
+
+    replays.free_later(attempt)
+    (other := threading.Thread(target=replays.free_leftovers)).start()
+    assert is_trying.wait(30)
+    replays.free_leftovers()
+    found = list(tries)
+    has_closed.set()
+    other.join()
+    assert found == [False, True]

@@ -1,5 +1,6 @@
 """A worker of `dist_async` whose pushes can be counted afterwards, however often it was restarted."""
 
+import select
 import time
 
 import numpy as np
@@ -14,7 +15,7 @@ def ids_of(worker, push):
     return np.array([7, (1 + worker) << 40 | push], np.uint64)
 
 
-def worker(pushes, progress_file=None):
+def worker(pushes, progress_file=None, may_end=None):
     """It goes on from the pushes that count. Each adds 1 to its own column of two values and two rows."""
     progress = np.memmap(progress_file, np.int64) if progress_file else np.zeros(WORKERS)
     with kv.create("dist_async", timeout=100) as store:
@@ -29,6 +30,8 @@ def worker(pushes, progress_file=None):
         # A barrier would not wait for a worker that is being restarted.
         while store.pull("b").min() < pushes:
             time.sleep(0.01)
+        # A store in shared memory ends with its last worker, and a restart after that would find none.
+        assert may_end is None or select.select([may_end], [], [], 500)[0]
         every = np.array([ids_of(each, push)[1] for each in range(WORKERS) for push in range(pushes)])
         assert (store.row_sparse_pull("t", row_ids=every, create=False) == np.eye(WORKERS).repeat(pushes, 0)).all()
         return [

@@ -3,6 +3,7 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -14,17 +15,22 @@ from tests.kv.counting import WORKERS, worker
 from tests.support.commands import run, succeeded
 from tests.support.ranks import Job, alone, die, on_ranks, raised, rank
 from topocomm import kv
+from topocomm.polling import poll
 
 DEADLINE = time.monotonic() + 60
 
 
 def with_kills(pushes, kills):
-    job, chooser = Job(worker, WORKERS, pushes), random.Random(0)
-    time.sleep(0.5)
-    for _ in range(kills):
-        time.sleep(chooser.uniform(0.01, 0.05))
-        job.restart(chooser.randrange(1, WORKERS), signal.SIGKILL)
-    return job.results(500)
+    may_end, end = os.pipe()
+    with tempfile.NamedTemporaryFile() as file:
+        progress, chooser = np.memmap(file.name, np.int64, "w+", shape=WORKERS), random.Random(0)
+        job = Job(worker, WORKERS, pushes, file.name, may_end)
+        for kill in range(kills):
+            # Paced by the pushes, so that the kills fall among them on a machine of any speed.
+            assert poll(lambda kill=kill: progress[1:].min() > kill * pushes // kills, 100)
+            job.restart(chooser.randrange(1, WORKERS), signal.SIGKILL)
+        os.write(end, b".")
+        return job.results(500)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ from topocomm.bootstrap.shared_state import SharedState
 from topocomm.config import logger
 from topocomm.errors import TopocommError
 
-_PERIOD_SECONDS = 0.05
+_PERIOD_SECONDS, _TURN_SECONDS = 0.05, 5
 # Each tries to free what a graph or a peer was still using, and says whether it could.
 _leftovers: list[Callable[[], bool]] = []
+_freeing = threading.RLock()
 
 
 def report_failures(state: SharedState, is_open: Callable[[], bool]) -> None:
@@ -44,9 +45,15 @@ def free_later(attempt: Callable[[], bool]) -> None:
 
 def free_leftovers() -> None:
     """Freeing waits for the whole GPU, so this is only for when a communicator is made or closed."""
-    for attempt in list(_leftovers):
-        # Another thread, or an attempt that closes a communicator, may have taken it.
-        with suppress(ValueError, TopocommError):
-            _leftovers.remove(attempt)
-            if not attempt():
-                free_later(attempt)
+    # Another thread's attempt may fail only because it has come too early, so wait for it and try again.
+    if not _freeing.acquire(timeout=_TURN_SECONDS):
+        return
+    try:
+        for attempt in list(_leftovers):
+            # An attempt that closes a communicator may have taken it.
+            with suppress(ValueError, TopocommError):
+                _leftovers.remove(attempt)
+                if not attempt():
+                    free_later(attempt)
+    finally:
+        _freeing.release()
