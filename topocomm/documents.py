@@ -1,16 +1,40 @@
-"""Internal: reads JSON that people may have edited, with errors that name the field."""
+"""Internal: reads the files that people give, and JSON that they may have edited, with errors that name the field."""
 
 import json
 import math
+import os
 import re
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 from topocomm.errors import TopocommError
-from topocomm.text import listing
+from topocomm.text import format_size, listing
 
 T = TypeVar("T")
+
+_MAX_BYTES = 16 << 20
+
+
+def read_text(path: str | os.PathLike[str], error: type[TopocommError]) -> str:
+    """The text of a file, or for `-` of standard input, whichever system or editor has saved it."""
+    import ftfy
+
+    name = os.fsdecode(path)[:200]
+    try:
+        if path == "-":
+            data = sys.stdin.buffer.read(_MAX_BYTES + 1)
+        else:
+            with open(os.path.expanduser(path), "rb") as file:
+                data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise error(f"Cannot read {name!r}: it is larger than {format_size(_MAX_BYTES)}, which is the limit.")
+        text = ftfy.guess_bytes(data)[0]
+    except (OSError, ValueError) as failure:
+        raise error(f"Cannot read {name!r}: {getattr(failure, 'strerror', failure)}.") from None
+    # A terminal that was logged ends its lines with two returns.
+    return re.sub(r"\r++\n?", "\n", text.replace("\0", "").replace("\ufeff", "").rstrip("\x1a"))
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def test_the_table_shows_bandwidths_the_tree_findings_and_assumptions():
 
 def test_a_terminal_gets_colours_and_an_ascii_one_no_box_drawing():
     assert "\x1b[1;32mNV2" in succeeded(command("topo", "dgx1-v100", env={"FORCE_COLOR": "1", "TERM": "xterm"}))
-    assert "`- GPU1" in succeeded(command("topo", "dgx1-v100", env={"PYTHONIOENCODING": "ascii"}))
+    assert "`-- GPU1" in succeeded(command("topo", "dgx1-v100", env={"PYTHONIOENCODING": "ascii"}))
 
 
 def test_standard_input_is_read():

@@ -10,9 +10,7 @@ from rich.text import Text
 
 from tests.support.commands import command, succeeded
 from topocomm.cli import output
-from topocomm.cli.drawing.tables import Table
 from topocomm.cli.drawing.terminal import section
-from topocomm.cli.drawing.wrapping import wrap
 from topocomm.topology.presets import PRESETS
 
 
@@ -56,7 +54,7 @@ def test_planning_commands_fit(words, printed):
 
 
 def test_the_presets_are_listed_in_a_narrow_terminal(printed):
-    assert [line.split()[0] for line in printed(40, "topo --presets") if line[0] != " "] == list(PRESETS)
+    assert [line.split()[0] for line in printed(40, "topo --presets")[1:] if line[0] != " "] == list(PRESETS)
 
 
 def test_bench_fits_but_for_the_columns_of_nccl_tests(monkeypatch):
@@ -73,34 +71,22 @@ def test_a_wide_matrix_continues_in_blocks_that_name_their_rows(printed):
     rows = [[name, *(f"{100 + row}.{column}" for column in range(16))] for row, name in enumerate(names)]
     lines = printed(80, [output.table(["", *names], rows, right=True)])
     upper, lower = ([line.split() for line in block.splitlines()] for block in "\n".join(lines).split("\n\n"))
-    assert (upper[0], lower[0]) == (names[:8], names[8:])
-    assert (upper[1:], lower[1:]) == ([row[:9] for row in rows], [row[:1] + row[9:] for row in rows])
+    assert (upper[0], lower[0]) == (names[:10], names[10:])
+    assert (upper[1:], lower[1:]) == ([row[:11] for row in rows], [row[:1] + row[11:] for row in rows])
 
 
-def test_text_cells_and_headings_wrap_but_figures_do_not(printed):
+def test_text_cells_wrap_but_figures_do_not(printed):
     rows = [["tree", "12.50 ms", "six trees of 25 GB/s each"], ["ps", "1.5 us", "one"]]
-    assert printed(35, [output.table(["Name", "Modelled time", "Shape"], rows)]) == [
-        "Name  Modelled time  Shape",
-        "tree       12.50 ms  six trees of",
-        "                     25 GB/s each",
-        "ps           1.5 us  one",
-    ]
-    assert printed(30, [output.table(["Name", "Modelled time", "Shape"], rows)])[:2] == [
-        "      Modelled",
-        "Name      time  Shape",
+    assert printed(31, [output.table(["Name", "Time", "Shape"], rows)]) == [
+        "Name      Time  Shape",
+        "tree  12.50 ms  six trees of 25",
+        "                GB/s each",
+        "ps      1.5 us  one",
     ]
 
 
-def test_lists_and_branches_have_hanging_indents(printed):
-    parts = [*section("Notes", ["one two three 25 GB/s"]), "  one two three four five", "├─ one two three four five"]
-    assert printed(20, parts)[2:] == [
-        "  - one two three",
-        "    25 GB/s",
-        "  one two three",
-        "    four five",
-        "├─ one two three",
-        "│  four five",
-    ]
+def test_lists_have_hanging_indents_and_no_markup(printed):
+    assert printed(20, list(section("Notes", ["one [b]two :x: three"])))[2:] == ["  - one [b]two :x:", "    three"]
 
 
 def test_wrapped_text_keeps_its_style(printed, monkeypatch):
@@ -120,13 +106,8 @@ def test_a_pipe_and_a_file_get_120_columns(monkeypatch, tmp_path):
 WORDS = st.text("ab1 漢", max_size=70)
 
 
-@given(st.sampled_from(["", "  ", "  - ", " " * 50]), WORDS, st.integers(10, 60))
-def test_any_text_fits_and_keeps_its_characters(margin, text, width):
-    lines = list(wrap(Text(margin + text), width))
-    assert max(line.cell_len for line in lines) <= width
-    assert "".join(line.plain for line in lines).replace(" ", "") == (margin + text).replace(" ", "")
-
-
 @given(st.lists(st.lists(WORDS.map("a{}".format), min_size=5, max_size=5), max_size=3), st.integers(20, 90))
-def test_any_table_fits(rows, width):
-    assert max(line.cell_len for line in Table(["A", "B", "C", "D", "E"], rows).lines(width)) <= width
+def test_any_table_fits_and_keeps_its_characters(rows, width):
+    text = output.rendered([output.table(["A", "B", "C", "D", "E"], rows)], width)
+    assert max(map(cell_len, text.splitlines())) <= width
+    assert text.count("1") >= str(rows).count("1")

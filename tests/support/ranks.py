@@ -133,8 +133,6 @@ def raised(call, *arguments, **keywords):
 if __name__ == "__main__":
     # Once, for all the ranks. Collecting garbage among the modules takes a fifth of their time, and more in a fork.
     gc.disable()
-    import chardet  # noqa: F401
-
     import topocomm.api.process  # noqa: F401
 
     if vgpu.is_active():

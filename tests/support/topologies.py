@@ -1,7 +1,9 @@
 """Machines in every format, written for these tests."""
 
 import json
+import tempfile
 from itertools import combinations
+from pathlib import Path
 
 from hypothesis import strategies as st
 
@@ -9,7 +11,6 @@ from topocomm import Topology
 from topocomm.topology.assumptions import Hints, complete
 from topocomm.topology.builder import LayoutBuilder
 from topocomm.topology.layout import Gpu
-from topocomm.topology.sources import parse
 
 SMI = """\
 \tGPU0\tGPU1\tGPU2\tGPU3\tNIC0\tCPU Affinity\tNUMA Affinity\tGPU NUMA ID
@@ -97,7 +98,9 @@ def matrix(rows, numa_nodes=()):
 
 
 def load(content, **hints):
-    return Topology(complete(parse(content.encode() if isinstance(content, str) else content, "t"), Hints(**hints)))
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "t")).write_bytes(content.encode() if isinstance(content, str) else content)
+        return Topology.load(path, **hints)
 
 
 def with_lanes(preset, lanes):

@@ -45,7 +45,9 @@ PASTES = {
     "utf-16": SMI.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": SMI.encode("utf-16-be"),
     "utf-16 without a mark, in colour": SMI.replace("GPU0", "\x1b[4mGPU0", 1).encode("utf-16-le"),
-    "utf-16 cut in a character": SMI.encode("utf-16")[:-1],
+    "utf-8 after a long log": "step ok loss 1.0\n" * 20_000 + SMI.replace("\t", "\xa0"),
+    "utf-8 with a stray byte": b"\xe2\x94\n" + SMI.replace("\t", "\xa0").encode(),
+    "a dash of windows-1252": SMI.replace("0-7", "0\u20137").encode("cp1252"),
     "utf-32": SMI.encode("utf-32"),
     "stray bytes": b"\x81\x8d\n" + SMI.encode(),
     "windows-1252": ("Grüße\n" + SMI.replace(" X ", "\xa0X\xa0")).encode("cp1252"),
@@ -90,6 +92,7 @@ BAD = {
     "peer access": (" GPU0 GPU1\n GPU0 X CNS\n GPU1 CNS X\n", "Line 2 is from `nvidia-smi topo -p2p`"),
     "nvlink status": ("GPU 0: A100\n Link 0: 25 GB/s\n", "nvidia-smi nvlink"),
     "empty": (" \n", "empty"),
+    "utf-16 cut in a character": (SMI.encode("utf-16")[:-1], "utf-16.*truncated"),
     "screenshot": (b"\x89PNG\r\n", "picture"),
 }
 

@@ -5,7 +5,6 @@ from typing import Self
 from topocomm.collectives import Collective
 from topocomm.config import EXACT
 from topocomm.errors import ArgumentError
-from topocomm.group.mistakes import Advising
 from topocomm.group.world import World
 from topocomm.runtime.executor import CODES
 from topocomm.text import check_choice, checked_root, whole_number
@@ -20,7 +19,7 @@ ALL_GATHER, GATHER, ALL_TO_ALL = CODES[Collective.ALL_GATHER], CODES[Collective.
 REDUCE_SCATTER, SCATTER = CODES[Collective.REDUCE_SCATTER], CODES[Collective.SCATTER]
 
 
-class BaseCommunicator(Advising):
+class BaseCommunicator:
     def _attach(self, world: World) -> None:
         self._world, self._dispatcher = world, world.group.dispatcher
 

@@ -18,7 +18,7 @@ from topocomm.bootstrap.base import SingleProcess
 from topocomm.config import Config, Reach
 from topocomm.devices import Device, parse_devices
 from topocomm.errors import TopocommError
-from topocomm.group import mistakes, replays
+from topocomm.group import replays
 from topocomm.group.arguments import shape_and_type
 from topocomm.group.work import Work
 from topocomm.group.world import World
@@ -30,7 +30,7 @@ from topocomm.topology.sources import Source
 _FINALISER_TIMEOUT_SECONDS = 10.0
 
 
-class Communicator(LocalCollectives, advice=mistakes.OF_ONE_PROCESS):
+class Communicator(LocalCollectives):
     """Collectives over several GPUs, or over arrays in host memory. Each takes a list with one array for each rank.
 
     `devices` holds CUDA ordinals, which may repeat, or "cpu" for every rank; the default is all visible GPUs.

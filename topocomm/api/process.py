@@ -95,7 +95,7 @@ def _device_of(device: Device | None, local_rank: int | None, on_machine: Bootst
     return own if are_distinct else devices.of_local_rank(device, on_machine.rank)
 
 
-class ProcessCommunicator(ProcessCollectives, advice=mistakes.OF_PROCESSES):
+class ProcessCommunicator(ProcessCollectives):
     """Collectives among processes, each of which passes its own array. Get one from `topocomm.init`.
 
     Every rank must make the same calls in the same order, and each call checks that. A collective returns `out` if that
@@ -134,7 +134,6 @@ class ProcessCommunicator(ProcessCollectives, advice=mistakes.OF_PROCESSES):
     def send(self, array: Array, dst: int, **rest: Unpack[Async]) -> Work[Array]: ...
     @overload
     def send(self, array: Array, dst: int, **rest: Unpack[Either]) -> Array | Work[Array]: ...
-    @mistakes.showing_its_call
     def send(self, array: Any, dst: int, *, stream: Any = None, async_op: bool = False) -> Any:
         """Waits for `dst` to call `recv`. For two ranks to send to each other first, use `sendrecv` or `group`.
 
@@ -148,7 +147,6 @@ class ProcessCommunicator(ProcessCollectives, advice=mistakes.OF_PROCESSES):
     def recv(self, array: Array, src: int, **rest: Unpack[Async]) -> Work[Array]: ...
     @overload
     def recv(self, array: Array, src: int, **rest: Unpack[Either]) -> Array | Work[Array]: ...
-    @mistakes.showing_its_call
     def recv(self, array: Any, src: int, *, stream: Any = None, async_op: bool = False) -> Any:
         """Fills the array with the next one that `src` sends to this rank."""
         return self._sends.start(array, self._peer(src, "src"), False, stream, async_op)
@@ -165,7 +163,6 @@ class ProcessCommunicator(ProcessCollectives, advice=mistakes.OF_PROCESSES):
     def sendrecv(
         self, outgoing: Any, dst: int | None, incoming: Array, src: int | None, **rest: Unpack[Either]
     ) -> Array | Work[Array]: ...
-    @mistakes.showing_its_call
     def sendrecv(
         self,
         outgoing: Any,

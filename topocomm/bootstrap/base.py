@@ -5,7 +5,7 @@ import json
 import resource
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -16,6 +16,7 @@ from topocomm.errors import CollectiveTimeoutError, DeviceError, TopocommError
 Json = Any
 
 _LONGEST_SILENCE_SECONDS = 30.0
+_LENGTH_BYTES = 8
 
 
 class Bootstrap(ABC):
@@ -99,3 +100,13 @@ def lack_of_resources(error: BaseException | None) -> DeviceError | None:
     if number in (errno.ENOMEM, errno.EFBIG, errno.EAGAIN):
         return DeviceError(f"Setting up: shared memory cannot be mapped ({error}). Raise `ulimit -v`, `-f` and `-l`.")
     return None
+
+
+def gather_json(value: Json, gather: Callable[[bytes], list[bytes]], first_bytes: int) -> list[Json]:
+    """Each rank's value, by a `gather` of as many bytes from each. Only values beyond `first_bytes` need a second."""
+    own = json.dumps(value).encode()
+    own = len(own).to_bytes(_LENGTH_BYTES) + own
+    heads = gather(own[:first_bytes].ljust(first_bytes))
+    rest = max(_LENGTH_BYTES + int.from_bytes(each[:_LENGTH_BYTES]) for each in heads) - first_bytes
+    tails = gather(own[first_bytes:].ljust(rest)) if rest > 0 else [b""] * len(heads)
+    return [json.loads(head[_LENGTH_BYTES:] + tail) for head, tail in zip(heads, tails, strict=True)]

@@ -1,6 +1,5 @@
 """The bootstrap of several machines. It moves bytes through an engine that the job has already: PyTorch's or MPI."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
@@ -10,7 +9,7 @@ import numpy as np
 
 from topocomm import config
 from topocomm.bootstrap import launch_env
-from topocomm.bootstrap.base import Bootstrap, Json
+from topocomm.bootstrap.base import Bootstrap, Json, gather_json
 from topocomm.bootstrap.launch_env import Job
 from topocomm.bootstrap.unix import all_come
 from topocomm.errors import ArgumentError
@@ -19,6 +18,7 @@ from topocomm.errors import ArgumentError
 Transfers = Sequence[tuple[int, Any]]
 
 ROLL_CALL_SECONDS = 3.0
+_USUAL_VALUE_BYTES = 256
 # By the key of the job, so that only its first communicator waits.
 _roll_calls: dict[str, bool] = {}
 
@@ -42,9 +42,7 @@ class NetworkBootstrap(Bootstrap):
     def close(self, has_failed: bool) -> None: ...
 
     def all_gather(self, value: Json) -> list[Json]:
-        own = json.dumps(value).encode()
-        longest = max(int.from_bytes(each) for each in self._gather_by_rank_0(len(own).to_bytes(8)))
-        return [json.loads(each) for each in self._gather_by_rank_0(own.ljust(longest))]
+        return gather_json(value, self._gather_by_rank_0, _USUAL_VALUE_BYTES)
 
     def _gather_by_rank_0(self, own: bytes) -> list[bytes]:
         every, others = np.empty((self.size, len(own)), np.uint8), range(1, self.size)

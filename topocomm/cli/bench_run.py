@@ -7,13 +7,11 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
-from rich.text import Text
+from rich.console import RenderableType
 
 from topocomm.cli import output
 from topocomm.cli.bench_ranks import Bench
 from topocomm.cli.bench_setup import type_name
-from topocomm.cli.drawing.tables import Table
-from topocomm.cli.drawing.wrapping import wrap
 from topocomm.collectives import Collective
 from topocomm.config import EXACT
 from topocomm.errors import ArgumentError
@@ -105,9 +103,10 @@ def can_run(algorithm: str, bench: Bench, case: Case) -> bool:
     return algorithm != "nccl" or not harness.obstacle_to_nccl(bench.world, case)
 
 
-def _comment(text: str) -> list[str]:
+def _comment(part: RenderableType) -> list[str]:
     """Lines that fit the terminal. Only the rows do not, as scripts expect the columns of nccl-tests."""
-    return [line.plain for line in wrap(Text(f"# {printable(text)}"), output.width())]
+    text = output.rendered([printable(part) if isinstance(part, str) else part], output.width() - len("# "))
+    return [f"# {line}".rstrip() for line in text.splitlines()]
 
 
 def _side_by_side(rows: Rows) -> Iterator[str]:
@@ -124,8 +123,7 @@ def _side_by_side(rows: Rows) -> Iterator[str]:
         )
         label = " ".join([*filter(None, key[:-1]), format_size(key[-1])])
         lines.append([label, *cells])
-    for line in Table(["", *names], lines, right=True).lines(output.width() - len("# ")):
-        yield f"# {line.plain}".rstrip()
+    yield from _comment(output.table(["", *names], lines, right=True))
     yield "#"
 
 

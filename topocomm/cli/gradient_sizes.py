@@ -1,16 +1,15 @@
 """Reads `--gradients`: the bytes of each tensor, typed as a list or saved in a file."""
 
+import os
 import re
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import pairwise
-from pathlib import Path
 
-from topocomm.errors import ArgumentError, TopologyError
-from topocomm.text import format_size, parse_size
-from topocomm.topology.readers.decoding import decode
+from topocomm.documents import read_text
+from topocomm.errors import ArgumentError
+from topocomm.text import parse_size
 
-_MAX_FILE_BYTES = 16 << 20
 _HEADING = re.compile(r"(?:size[ _(]*(?:in )?)?n?bytes\)?|sizes?", re.IGNORECASE)
 _UNIT = r"(?: ?[KMGT]I?B?| ?B)?"
 # A cell in quotes, or else what lies between separators. A comma between digits may not be one.
@@ -43,16 +42,9 @@ def read(given: str) -> list[int]:
 
 
 def _text_of(path: str) -> str:
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise ArgumentError(f"{path} is larger than {format_size(_MAX_FILE_BYTES)}.")
-        return decode(data)
-    except OSError as error:
-        raise ArgumentError(f"--gradients is neither sizes such as 4M,16K nor a file: {error.strerror}.") from None
-    except TopologyError as error:
-        raise ArgumentError(f"{path}: {error}") from None
+    if not os.path.exists(os.path.expanduser(path)):
+        raise ArgumentError(f"--gradients is neither sizes such as 4M,16K nor a file: {path[:200]!r}.")
+    return read_text(path, ArgumentError)
 
 
 def _sizes(line: str) -> Iterator[int]:

@@ -8,9 +8,10 @@ import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from topocomm.errors import ArgumentError
+from topocomm.files import replace_file
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 
 _SIMPLE_LIST = re.compile(r"\[\n\s+((?:[^\[\]{}\n]+\n\s+)*?[^\[\]{}\n]+)\n\s*\]")
 _FILE_WIDTH = 120
-_PLAIN_LINES = str.maketrans("├└│─", "|`|-")
 
 
 def as_json(document: dict[str, Any]) -> str:
@@ -29,9 +29,9 @@ def as_json(document: dict[str, Any]) -> str:
 
 def table(headings: Sequence[str], rows: "Iterable[Sequence[str | Text]]", right: bool = False) -> "RenderableType":
     """A table that fits the terminal. Columns of figures are set flush right, or with `right` all but the first."""
-    from topocomm.cli.drawing.tables import Table
+    from topocomm.cli.drawing.tables import Blocks
 
-    return Table(headings, rows, right)
+    return Blocks(headings, rows, right)
 
 
 def width(path: str | None = None) -> int:
@@ -42,43 +42,32 @@ def width(path: str | None = None) -> int:
 
 
 def show(parts: "Iterable[RenderableType]", path: str | None = None) -> None:
-    """Prints text and tables within `width`. Strings are never taken for markup."""
+    write(rendered(parts, width(path), io.StringIO() if path else sys.stdout), path)
+
+
+def rendered(parts: "Iterable[RenderableType]", columns: int, file: IO[str] | None = None) -> str:
+    """Text and tables within so many columns, in the colours that `file` shows. Strings are never taken for markup."""
     from rich.console import Console
-    from rich.text import Text
 
-    from topocomm.cli.drawing.wrapping import wrap
-
-    file, columns = io.StringIO() if path else sys.stdout, width(path)
     # Without a height, rich gives a dumb terminal 80 columns whatever the width.
-    console = Console(file=file, width=columns, height=25, markup=False, emoji=False, highlight=False)
+    console = Console(file=file or io.StringIO(), width=columns, height=25, markup=False, emoji=False, highlight=False)
     with console.capture() as captured:
         for part in parts:
-            text = Text(part) if isinstance(part, str) else part
-            for each in wrap(text, columns) if isinstance(text, Text) else [text]:
-                console.print(each, soft_wrap=True)
-    write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()), path)
+            console.print(part)
+    return "".join(line.rstrip() + "\n" for line in captured.get().splitlines())
 
 
 def write(text: str, path: str | None) -> None:
     """Writes to standard output, or to a file, which appears whole or not at all."""
     if path is None or path == "-":
         encoding = sys.stdout.encoding or "utf-8"
-        text = text if encoding.lower().startswith("utf") else text.translate(_PLAIN_LINES)
         sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
         return
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             Path(path).write_text(text, encoding="utf-8")  # A pipe or a device cannot be replaced.
-            return
-        target = Path(path).resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
-        try:
-            draft.write_text(text, encoding="utf-8")
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        else:
+            replace_file(Path(path).resolve(), text.encode())
     except OSError as error:
         raise ArgumentError(f"Cannot write {path!r}: {error.strerror}.") from None
 

@@ -1,6 +1,5 @@
 """`topocomm topo`."""
 
-from textwrap import TextWrapper
 from typing import Annotated
 
 import typer
@@ -22,9 +21,8 @@ def topo(
     from topocomm.topology.presets import PRESETS
 
     if presets:
-        wrapper = TextWrapper(output.width(path), subsequent_indent=" " * 15)
-        output.write(
-            "".join(wrapper.fill(f"{name:15}{each.description}") + "\n" for name, each in PRESETS.items()), path
+        output.show(
+            [output.table(["Preset", "Machine"], ((name, each.description) for name, each in PRESETS.items()))], path
         )
         return
     form = options.output_format(form, as_json, path, ("table", "json", "svg", "dot"))

@@ -6,7 +6,6 @@ processes compare their calls, and which executors there are.
 
 import array
 import ctypes
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from topocomm.bootstrap.base import gather_json
 from topocomm.bootstrap.shared_state import SharedState
 from topocomm.collectives import Collective
 from topocomm.config import logger
@@ -155,13 +155,14 @@ class Group:
 
     def all_gather(self, value: Any, name: str) -> list[Any]:
         """Each process's value, by way of JSON. It is a call like any other, which errors know by `name`."""
-        own, prepared, size = json.dumps(value).encode(), _agreement(name), c.PAYLOAD_BYTES
-        own, parts, longest = len(own).to_bytes(_LENGTH_BYTES) + own, list[list[bytes]](), 1
-        while (start := len(parts) * size) < longest:
-            every = self.dispatcher.exchange(prepared, (), own[start : start + size].ljust(size))
-            parts.append([every[at : at + size] for at in range(0, len(every), size)])
-            longest = _LENGTH_BYTES + max(int.from_bytes(each[:_LENGTH_BYTES]) for each in parts[0])
-        return [json.loads(b"".join(each)[_LENGTH_BYTES:]) for each in zip(*parts, strict=True)]
+        prepared, size = _agreement(name), c.PAYLOAD_BYTES
+
+        def gather(own: bytes) -> list[bytes]:
+            starts = range(0, len(own), size)
+            parts = [self.dispatcher.exchange(prepared, (), own[at : at + size].ljust(size)) for at in starts]
+            return [b"".join(each[at : at + size] for each in parts) for at in range(0, len(parts[0]), size)]
+
+        return gather_json(value, gather, size)
 
     def checked(self, name: str, check: Callable[[], Checked]) -> Checked:
         """Runs a check of the arguments of a call. If it raises, the other ranks hear of that in their next call."""

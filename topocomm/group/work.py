@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from topocomm.config import checked_timeout
 from topocomm.errors import StillRunningError, TopocommError
-from topocomm.group import mistakes
 from topocomm.group.progress import Progress
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ else:
 _LEAST_TIMEOUT_SECONDS = 1e-6
 
 
-class Work(mistakes.Advising, Generic[Result], advice=mistakes.OF_WORK):
+class Work(Generic[Result]):
     """An asynchronous call. Leave its arrays alone until `wait` has returned."""
 
     # The C core sets `_call` itself, as running `__init__` would take a tenth of a small call's time.

@@ -7,15 +7,15 @@ import hashlib
 import json
 import math
 import os
-import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from topocomm import files
 from topocomm.documents import Field
 from topocomm.errors import CheckpointError, TopocommError
 from topocomm.kv.keys import ID, LAST_PUSH, MOST_KEYS, RESIDUALS, STATES, VALUES, Array, Key, Spec
@@ -31,7 +31,6 @@ _START = b'{"__metadata__": {"sha256": "'
 _DIGITS, _MOST_HEADER_BYTES = 64, 100_000_000
 _ALIGNMENT = 64
 # Not every build of Python has a name for it.
-_O_TMPFILE = 0o20000000 | os.O_DIRECTORY
 
 
 class Saved(NamedTuple):
@@ -160,14 +159,11 @@ def contents(manifest: Manifest, chunks_of: Callable[[Saved, int], Iterable[Arra
 
 def write(path: str, chunks: Iterator[Any]) -> None:
     target = Path(path).resolve()
-    draft, digest = target.with_name(f".{target.name[:200]}.{secrets.token_hex(6)}"), hashlib.sha256()
+    digest = hashlib.sha256()
     try:
         if target.exists() and not target.is_file():
             raise CheckpointError(f"Cannot write {path!r}: it is not a file.")
-        with ExitStack() as stack:
-            stack.callback(os.close, folder := os.open(target.parent, os.O_RDONLY))
-            stack.callback(draft.unlink, missing_ok=True)
-            file = stack.enter_context(_unnamed_file(target.parent) or draft.open("xb"))
+        with files.replacing(target) as file:
             for chunk in chunks:
                 digest.update(chunk)
                 file.write(chunk)
@@ -175,23 +171,12 @@ def write(path: str, chunks: Iterator[Any]) -> None:
             file.write(digest.hexdigest().encode())
             file.flush()
             os.fsync(file.fileno())
-            if not draft.exists():
-                os.link(f"/proc/self/fd/{file.fileno()}", draft.name, dst_dir_fd=folder)
-            draft.replace(target)
-            with suppress(OSError):
-                os.fsync(folder)
+        with suppress(OSError):
+            files.flush_folder(target.parent)
     except OSError as error:
         raise CheckpointError(
             f"Cannot write {path!r}: {error.strerror}. Any earlier checkpoint there is whole."
         ) from None
-
-
-def _unnamed_file(folder: Path) -> BinaryIO | None:
-    """A file without a name, where the file system has such, so that a killed process leaves nothing behind."""
-    with suppress(OSError):
-        if Path("/proc/self/fd").is_dir():
-            return open(os.open(folder, _O_TMPFILE | os.O_WRONLY, 0o666), "wb")
-    return None
 
 
 class Reader:

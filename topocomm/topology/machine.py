@@ -151,7 +151,7 @@ def p2p_levels(machine: Topology) -> dict[Pair, str]:
 
 
 def from_dict(saved: dict[str, Any]) -> Topology:
-    return Topology(complete(sources.parse(json.dumps(saved).encode(), ""), Hints()))
+    return Topology(complete(sources.parse(json.dumps(saved), ""), Hints()))
 
 
 def _visible(machine: Topology) -> Topology:

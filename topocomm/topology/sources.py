@@ -5,15 +5,13 @@ import re
 import sys
 from pathlib import Path
 
+from topocomm.documents import read_text
 from topocomm.errors import TopologyError
-from topocomm.text import format_size, listing
+from topocomm.text import listing
 from topocomm.topology.layout import Layout
 from topocomm.topology.presets import PRESETS
-from topocomm.topology.readers import decoding
 
 Source = str | os.PathLike[str]
-
-MAX_BYTES = 16 << 20
 
 _ROOT_ELEMENT = re.compile(r"<(?:\w+:)?(system|topology|graphs|nvidia_smi_log)[\s>/]")
 _OTHER_XML = {
@@ -29,32 +27,19 @@ def read(source: Source) -> Layout:
     if isinstance(source, str) and source.lower() in PRESETS and (source in PRESETS or not os.path.exists(source)):
         return PRESETS[source.lower()].layout(source.lower())
     name = "standard input" if source == "-" else os.fsdecode(source)
-    data = _bytes_of(source)
+    if source == "-" and sys.stdin.isatty():
+        print("Paste the topology, then press Ctrl-D.", file=sys.stderr)
+    if source != "-" and not os.path.exists(os.path.expanduser(source)):
+        raise TopologyError(f"{name[:200]!r} is no file and no preset. The presets are {listing(PRESETS)}.")
+    text = read_text(source, TopologyError)
     try:
-        return parse(data, Path(name).name)
+        return parse(text, Path(name).name)
     except TopologyError as error:
         raise TopologyError(f"{name}: {error}") from None
 
 
-def _bytes_of(source: Source) -> bytes:
-    try:
-        if source == "-":
-            if sys.stdin.isatty():
-                print("Paste the topology, then press Ctrl-D.", file=sys.stderr)
-            return sys.stdin.buffer.read(MAX_BYTES + 1)
-        with open(os.path.expanduser(source), "rb") as file:
-            return file.read(MAX_BYTES + 1)
-    except FileNotFoundError:
-        raise TopologyError(f"{str(source)!r} is no file and no preset. The presets are {listing(PRESETS)}.") from None
-    except (OSError, ValueError) as error:
-        raise TopologyError(f"Cannot read {str(source)[:200]!r}: {getattr(error, 'strerror', error)}.") from None
-
-
-def parse(data: bytes, name: str) -> Layout:
+def parse(text: str, name: str) -> Layout:
     """Readers are imported on demand, so that each format pays only for its own parser."""
-    if len(data) > MAX_BYTES:
-        raise TopologyError(f"It is larger than {format_size(MAX_BYTES)}, which is the limit.")
-    text = decoding.decode(data)
     if not text.strip():
         raise TopologyError("It is empty.")
     root, key = _root_element(text), _JSON_KEY.search(text)

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 from rich.text import Text
+from rich.tree import Tree
 
-from topocomm.cli.drawing.tables import Table
+from topocomm.cli.drawing.tables import Blocks, bullets
 from topocomm.text import printable
 from topocomm.topology.drawing import captions
 from topocomm.topology.drawing.marks import faulty_pairs
@@ -28,13 +29,13 @@ def machine(layout: Layout, graph: Graph) -> Iterator[RenderableType]:
     yield from assumptions(layout)
 
 
-def section(heading: str, lines: list[str]) -> Iterator[Text]:
+def section(heading: str, lines: list[str]) -> Iterator[RenderableType]:
     if lines:
         yield Text(f"\n{heading}", "bold")
-        yield from (Text(f"  - {printable(line)}") for line in lines)
+        yield bullets(map(printable, lines))
 
 
-def assumptions(layout: Layout) -> Iterator[Text]:
+def assumptions(layout: Layout) -> Iterator[RenderableType]:
     flags = {subject: f" Set it with --{subject.replace('_', '-')}." for subject in captions.FLAGGED}
     lines = [text + flags.get(subject, "") for subject, text in layout.assumptions.items()]
     return section(f"Assumed ({captions.ASSUMED})", lines)
@@ -55,7 +56,7 @@ def _matrix(layout: Layout, graph: Graph) -> Iterator[RenderableType]:
         return Text.assemble((label, f"bold {_COLOURS[label[:2]]}"), (f" {figure}{marks}", _COLOURS[label[:2]]))
 
     rows = ([Text(f"GPU{source}", "bold"), *(cell(source, target) for target in ids)] for source in ids)
-    yield Table(["", *(f"GPU{gpu}" for gpu in ids)], rows)
+    yield Blocks(["", *(f"GPU{gpu}" for gpu in ids)], rows)
     if len(ids) == 1:
         return
     measured = any(each.origin is Origin.MEASURED for each in layout.connections)
@@ -69,7 +70,7 @@ def _matrix(layout: Layout, graph: Graph) -> Iterator[RenderableType]:
         yield Text(f"{_FAULTY}: the NVLink is down, short of lanes or without peer access. See the findings.", "red")
 
 
-def _tree(layout: Layout, graph: Graph) -> Iterator[Text]:
+def _tree(layout: Layout, graph: Graph) -> Iterator[Tree]:
     below, gpus = captions.children(layout), {gpu.node: gpu for gpu in layout.gpus}
     nodes = {node.name: node for node in layout.nodes}
 
@@ -92,12 +93,9 @@ def _tree(layout: Layout, graph: Graph) -> Iterator[Text]:
             details = [f"{rate} between sockets" for rate in dict.fromkeys(rates)]
         return Text.assemble((captions.node_name(node), "bold"), "  ", "  ".join(filter(None, details)))
 
-    def branches(name: str, indent: str) -> Iterator[Text]:
-        for child in below.get(name, ()):
-            last = child == below[name][-1]
-            yield Text.assemble((indent + ("└─ " if last else "├─ "), "dim"), caption(child))
-            yield from branches(child, indent + ("   " if last else "│  "))
+    def branch(name: str) -> Tree:
+        tree = Tree(caption(name), guide_style="dim")
+        tree.children = [branch(child) for child in below.get(name, ())]
+        return tree
 
-    for socket in below[None]:
-        yield caption(socket)
-        yield from branches(socket, "")
+    return map(branch, below[None])

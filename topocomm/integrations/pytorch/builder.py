@@ -3,11 +3,11 @@
 import fcntl
 import hashlib
 import os
-import secrets
 import shlex
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +16,7 @@ import torch
 
 from topocomm import config
 from topocomm.errors import TopocommError
+from topocomm.files import replace_file
 from topocomm.polling import poll
 
 LONGEST_SECONDS = 600.0
@@ -93,22 +94,15 @@ def _build_once(path: Path) -> Path:
 
 
 def _compile(path: Path) -> None:
-    compiler, draft = shlex.split(config.variable("CXX") or "c++"), path.with_suffix(f".{secrets.token_hex(6)}")
-    files = (
-        "-isystem",
-        _TORCH / "include",
-        "-isystem",
-        sysconfig.get_path("include"),
-        _SOURCES / "module.cpp",
-        "-o",
-        draft,
-    )
+    compiler = shlex.split(config.variable("CXX") or "c++")
+    files = ("-isystem", _TORCH / "include", "-isystem", sysconfig.get_path("include"), _SOURCES / "module.cpp")
     libraries = ("-L", _TORCH / "lib", "-ltorch_cpu", "-lc10")
     print(f"topocomm: building its back end for torch {torch.__version__}. That is done once.", file=sys.stderr)
     try:
-        command = [*compiler, *_flags(), *map(str, (*files, *libraries))]
-        subprocess.run(command, check=True, capture_output=True, errors="replace", timeout=LONGEST_SECONDS)
-        draft.replace(path)
+        with tempfile.TemporaryDirectory() as folder:
+            command = [*compiler, *_flags(), *map(str, (*files, "-o", built := Path(folder, path.name), *libraries))]
+            subprocess.run(command, check=True, capture_output=True, errors="replace", timeout=LONGEST_SECONDS)
+            replace_file(path, built.read_bytes())
     except (OSError, subprocess.TimeoutExpired) as error:
         why = error.strerror if isinstance(error, OSError) else "It took too long"
         raise BuildError(f"The back end cannot be built with {compiler[0]}: {why}. {_REMEDY}") from None
@@ -117,5 +111,3 @@ def _compile(path: Path) -> None:
         failure = BuildError(f"The back end cannot be built with {compiler[0]}: {first[-300:]}. {_REMEDY}")
         failure.output = error.stderr
         raise failure from None
-    finally:
-        draft.unlink(missing_ok=True)

@@ -21,7 +21,7 @@ import filelock
 import numpy as np
 import xxhash
 
-from topocomm import config
+from topocomm import config, files
 from topocomm.documents import Field
 from topocomm.errors import CheckpointError
 from topocomm.kv.cluster import DEFAULT_NAMESPACE
@@ -46,10 +46,10 @@ class Folder:
             made = [each for each in (path.absolute(), *path.absolute().parents) if not each.exists()]
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             for each in made:
-                _flush_folder(each.parent)
+                files.flush_folder(each.parent)
             self._lock = filelock.FileLock(path / "lock", timeout=2, thread_local=False)
             self._lock.acquire()
-            for draft in path.glob("log*.new"):
+            for draft in path.glob(files.DRAFTS):
                 draft.unlink()
         except filelock.Timeout:
             raise CheckpointError(f"Another server is using {str(path)!r}. Give each server its own folder.") from None
@@ -144,7 +144,7 @@ class Log:
 
     def rewrite(self, snapshot: Iterable[Message]) -> None:
         """Replaces the log, whole or not at all."""
-        end, cost, path = 0, 0, self._path.with_suffix(".new")
+        end, cost = 0, 0
         # If it fails, the next try waits.
         self._cost_to_rewrite, self._next_repair = (
             self._cost + LEAST_COST_TO_REWRITE,
@@ -152,19 +152,18 @@ class Log:
         )
         first = Message({"format": FORMAT, "version": VERSION, "namespace": self.namespace})
         with ExitStack() as stack:
-            stack.callback(path.unlink, missing_ok=True)
-            stack.callback(os.close, draft := os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
-            for message in chain([first], snapshot, [Message(_END_OF_SNAPSHOT)]):
-                end, cost = _write(draft, end, message), cost + _RECORD_COST
-            os.fdatasync(draft)
-            stack.enter_context(self._flushing)
-            path.replace(self._path)
+            with files.replacing(self._path, 0o600) as file:
+                stack.callback(os.close, draft := os.dup(file.fileno()))
+                for message in chain([first], snapshot, [Message(_END_OF_SNAPSHOT)]):
+                    end, cost = _write(draft, end, message), cost + _RECORD_COST
+                os.fdatasync(draft)
+                stack.enter_context(self._flushing)
             self._failure = "its folder was not flushed"
             self._file = os.dup(draft) if self._file < 0 else os.dup2(draft, self._file, inheritable=False)
             self._end, self._cost, self.version = end, cost + end, VERSION
             self._cost_to_rewrite = LEAST_COST_TO_REWRITE + 3 * self._cost
             self._backlog.clear()
-            _flush_folder(self._path.parent)
+            files.flush_folder(self._path.parent)
             self._flushed, self._failure = self.written, ""
 
     def remove(self) -> None:
@@ -178,7 +177,7 @@ class Log:
             self._file, self._cost, self._failure = -1, 0, ""
         self._backlog.clear()
         with suppress(OSError):
-            _flush_folder(self._path.parent)
+            files.flush_folder(self._path.parent)
 
     def _append(self, message: Message) -> None:
         if self._failure:
@@ -200,14 +199,6 @@ class Log:
             f"{path}, which has the store {self.namespace!r}, is damaged at byte {self._end:,}. Move that file away, "
             f"start the server again, and load a checkpoint in a job with resume=False.{cut * has_snapshot}"
         )
-
-
-def _flush_folder(path: Path) -> None:
-    folder = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
 
 
 def _length(file: BinaryIO) -> tuple[int, int, int]:

@@ -9,7 +9,6 @@ from defusedxml.ElementTree import DefusedXMLParser
 
 from topocomm.errors import TopologyError
 from topocomm.topology.builder import check_gpu_count
-from topocomm.topology.readers.decoding import line_of
 
 MAX_DEPTH = 64
 # hwloc describes the largest servers in about 10,000.
@@ -53,7 +52,7 @@ def _local(name: str) -> str:
 def parse(text: str, start: int, is_gpu: Callable[[Element], bool]) -> Element:
     """The element that begins at `start`. The text is decoded already, so its XML declaration is skipped."""
     if entity := re.search(r"<!ENTITY", text):
-        raise TopologyError(f"Line {line_of(text, entity.start())} declares an XML entity, which is not allowed.")
+        raise TopologyError(f"Line {_line_of(text, entity.start())} declares an XML entity, which is not allowed.")
     parser = DefusedXMLParser(target=_LimitedBuilder(is_gpu), forbid_dtd=True)
     try:
         parser.feed(text[start:])
@@ -62,7 +61,7 @@ def parse(text: str, start: int, is_gpu: Callable[[Element], bool]) -> Element:
         root: Element = finished.args[0]
         return root
     except ParseError as error:
-        line, cause = line_of(text, start) + error.position[0] - 1, str(error).partition(":")[0]
+        line, cause = _line_of(text, start) + error.position[0] - 1, str(error).partition(":")[0]
         cut_off = cause in ("no element found", "unclosed token")
         raise TopologyError(f"Line {line}: the XML is {'cut off' if cut_off else f'damaged ({cause})'}.") from None
     except DefusedXmlException:
@@ -81,3 +80,7 @@ def integer(element: Element, name: str, least: int, most: int, base: int = 10) 
     if not least <= value <= most:
         raise TopologyError(f"A <{element.tag}> has {name}={text[:40]!r}. It must be a number from {least} to {most}.")
     return value
+
+
+def _line_of(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1

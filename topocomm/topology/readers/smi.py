@@ -15,6 +15,7 @@ from topocomm.topology.readers.smi_text import MatrixRow, Paste, scan
 
 _CPU_LIST = re.compile(r"N/A|\d{1,4}(?:-\d{1,4})?(?:,\d{1,4}(?:-\d{1,4})?)*", re.ASCII)
 _NEXT_ROW = re.compile(r"\A.*\n\W*GPU(\d{1,4})(?![\w:])", re.ASCII)
+_PLAIN_TEXT = " It must be plain text, and not a picture, a PDF, an office document or an archive."
 _WHOLE = "Paste the whole output of `nvidia-smi topo -m`."
 
 
@@ -62,7 +63,7 @@ def _whole_matrix(paste: Paste) -> list[MatrixRow]:
         other = " It looks like `nvidia-smi nvlink`, which does not say where links lead."
         raise TopologyError(
             "It holds no matrix from `nvidia-smi topo -m`, no NCCL or hwloc XML, and no topocomm JSON."
-            + (other if re.search(r"Link \d+:", paste.text[:10_000]) else "")
+            + (other if re.search(r"Link \d+:", paste.text[:10_000]) else _PLAIN_TEXT)
         )
     rows = sorted(paste.links.values(), key=lambda row: row.cells.index("X"))
     listed, last = paste.header_gpus, max(rows, key=lambda row: row.start)

@@ -24,7 +24,7 @@ _TABLE_RULE = re.compile(r"--:? ?\| ?:?--")
 # Colour escapes survive as they are, spelled out, or with their first byte lost.
 _COLOUR = re.compile(r"\[[0-9;]{0,20}m")
 _ESCAPE_SPELLINGS = ("\x1b", "^[", r"\x1b", r"\033", r"\u001b", "#033", "\u241b")
-_BLANKS = (r"\t", "#011", "^I", "&nbsp;", "&#9;", "\0", *"\xa0\u2002\u2003\u2007\u2009\u202f\u3000│┃║→·“”\ufffd")
+_BLANKS = (r"\t", "#011", "^I", "&nbsp;", "&#9;", *"Â\xa0\u2002\u2003\u2007\u2009\u202f\u3000│┃║→·“”\ufffd")
 _INVISIBLE = "\u200b\u200e\u200f\u2060\xad"
 _TAG = re.compile(r"</?(?:t[dhr]|b|i|u|br|span|code|strong)\b[^<>\n]{0,200}>", re.IGNORECASE)
 
