@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -38,6 +39,7 @@ class MachineFlags:
     gpu_model: Annotated[str | None, flag("NAME", "Such as v100, a100 or rtx4090.")] = None
     nvlink_speed: Annotated[float | None, flag("GB/S", "Of one lane, in one direction.")] = None
     pcie_generation: Annotated[int | None, flag("1-6", "Of every PCIe link.")] = None
+    pcie_width: Annotated[str | None, flag("8,8,4,4", "Of each GPU's slot, or one figure for all.")] = None
     fabric: Annotated[str | None, flag("switch|mesh", "Whether NVLinks lead to an NVSwitch.")] = None
     peer_access: Annotated[str | None, flag("all|socket|nvlink|none", "Which pairs have it.")] = None
 
@@ -50,6 +52,7 @@ class MachineFlags:
             gpu_model=self.gpu_model,
             nvlink_speed=self.nvlink_speed,
             pcie_generation=self.pcie_generation,
+            pcie_width=None if self.pcie_width is None else _widths(self.pcie_width),
             fabric=self.fabric,
             peer_access=self.peer_access,
         )
@@ -97,6 +100,14 @@ def output_format(form: str | None, as_json: bool, path: str | None, choices: tu
     form = "json" if as_json else form or (suffix if suffix in choices else choices[0])
     check_choice("format", form, choices)
     return form
+
+
+def _widths(text: str) -> list[int]:
+    """Those in `8,8,4,4`, or in `x8/x8/x4/x4` as a board's manual has them."""
+    matches = [re.fullmatch(r"x?(\d{1,2})x?", each) for each in re.split(r"[\s,;/]+", text.strip(" ,").lower())]
+    if not all(matches):
+        raise ArgumentError(f"--pcie-width is {text!r}. Give each GPU's lanes, as in 8,8,4,4, or one figure for all.")
+    return [int(each[1]) for each in matches if each]
 
 
 def parse_gpus(text: str) -> list[int]:

@@ -1,10 +1,12 @@
 """Fills in what a source does not say, and records each guess."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, cycle
+from typing import cast
 
 from topocomm.errors import TopologyError
-from topocomm.text import listing
+from topocomm.text import counted, listing
 from topocomm.topology import fabric, hardware, products
 from topocomm.topology.graph import Graph
 from topocomm.topology.hardware import GPU_MODELS, model_of
@@ -30,6 +32,7 @@ class Hints:
     pcie_generation: int | None = None
     fabric: str | None = None
     peer_access: str | None = None
+    pcie_width: int | Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         if self.gpu_model is not None:
@@ -39,11 +42,17 @@ class Hints:
             raise TopologyError(f"The NVLink speed is {speed!r}. Give the GB/s of one lane in one direction, as in 25.")
         for subject, value, choices in (
             ("PCIe generation", self.pcie_generation, tuple(hardware.PCIE_GIGATRANSFERS)),
+            *(("PCIe width", each, hardware.PCIE_WIDTHS) for each in self.widths),
             ("fabric", self.fabric, FABRICS),
             ("peer access", self.peer_access, tuple(PEER_ACCESS)),
         ):
             if value is not None and value not in choices:
                 raise TopologyError(f"The {subject} is {value!r}. Choose {listing(choices, 'or')}.")
+
+    @property
+    def widths(self) -> list[int]:
+        given = self.pcie_width
+        return [] if given is None else list(given) if isinstance(given, list | tuple) else [cast(int, given)]
 
 
 def complete(layout: Layout, hints: Hints) -> Layout:
@@ -51,6 +60,7 @@ def complete(layout: Layout, hints: Hints) -> Layout:
     layout = _with_models(layout, hints)
     layout = _with_cpu_links(layout)
     layout = _with_fabric(layout, hints)
+    layout = _with_slots(layout, hints)
     layout = _with_rates(layout, hints)
     return _with_peer_access(layout, hints)
 
@@ -64,7 +74,7 @@ def _with_models(layout: Layout, hints: Hints) -> Layout:
     if (given := hints.gpu_model) is not None:
         key = hardware.model_named(given).key
         named = tuple(replace(gpu, name=products.name_given(given, gpu.name), model=key) for gpu in layout.gpus)
-        return _assuming(_forget_guesses(replace(layout, gpus=named)), "gpu_model", None)
+        return _assuming(replace(_forget_guesses(layout), gpus=named), "gpu_model", None)
     gpus = [replace(gpu, model=gpu.model or _key_of(gpu.name)) for gpu in layout.gpus]
     if all(gpu.model for gpu in gpus):
         return replace(layout, gpus=tuple(gpus))
@@ -85,10 +95,13 @@ def _key_of(name: str | None) -> str | None:
 
 def _forget_guesses(layout: Layout) -> Layout:
     """Drops what a saved topology derived from its earlier model, so that a new model can decide again."""
-    connections = tuple(
-        replace(each, generation=None, lane_gb_per_s=None) if each.origin is Origin.ASSUMED else each
-        for each in layout.connections
-    )
+    guessed = {gpu.node: products.card_lanes(gpu) for gpu in layout.gpus if "pcie_width" in layout.assumptions}
+
+    def forgotten(link: Connection) -> Connection:
+        is_guess = link.medium is Medium.PCIE and link.lanes == guessed.get(link.ends[0])
+        return replace(link, generation=None, lane_gb_per_s=None, lanes=None if is_guess else link.lanes)
+
+    connections = tuple(forgotten(each) if each.origin is Origin.ASSUMED else each for each in layout.connections)
     peer_access = {} if "peer_access" in layout.assumptions else layout.peer_access
     layout = replace(layout, connections=connections, peer_access=peer_access)
     return _assuming(_assuming(layout, "nvlink_speed", None), "pcie_generation", None)
@@ -153,6 +166,37 @@ def _with_fabric(layout: Layout, hints: Hints) -> Layout:
     return _assuming(layout, "fabric", "A direct NVLink mesh: the GPUs have enough lanes for one.")
 
 
+def _with_slots(layout: Layout, hints: Hints) -> Layout:
+    """Gives each GPU's PCIe link its width: that of the slot or of the card, whichever is less."""
+    gpus, widths = sorted(layout.gpus, key=lambda gpu: gpu.id), hints.widths
+    if hints.pcie_width is not None and len(widths) not in (1, len(gpus)):
+        raise TopologyError(
+            f"There are {len(widths)} PCIe widths for {counted(len(gpus), 'GPU')}. Give one for all, or one for each "
+            "GPU of the whole machine."
+        )
+    given = dict(zip((gpu.node for gpu in gpus), cycle(widths), strict=False))
+    cards, guessed = {gpu.node: products.card_lanes(gpu) for gpu in gpus}, set()
+
+    def slot(link: Connection) -> Connection:
+        if link.medium is not Medium.PCIE or (card := cards.get(link.ends[0])) is None:
+            return link
+        if not (lanes := given.get(link.ends[0]) or link.lanes):
+            guessed.add(f"x{card}")
+            return replace(link, lanes=card, origin=Origin.ASSUMED)
+        lanes = min(lanes, card) if given or hints.gpu_model else lanes
+        if not given and lanes == link.lanes:
+            return link
+        is_guess = link.origin is Origin.ASSUMED and "pcie_generation" in layout.assumptions
+        origin = Origin.ASSUMED if is_guess and hints.pcie_generation is None else Origin.NOMINAL
+        return replace(link, lanes=lanes, gb_per_s=None, origin=origin)
+
+    layout = replace(layout, connections=tuple(map(slot, layout.connections)))
+    if guessed:
+        text = f"Each slot has its card's full width, {listing(sorted(guessed), 'or')}, where the source does not say."
+        return _assuming(layout, "pcie_width", text)
+    return _assuming(layout, "pcie_width", None) if given else layout
+
+
 def _with_rates(layout: Layout, hints: Hints) -> Layout:
     models = {gpu.node: model_of(gpu) for gpu in layout.gpus}
     stated = [each.generation for each in layout.connections if each.generation and each.ends[0] in models]
@@ -178,9 +222,13 @@ def _with_rates(layout: Layout, hints: Hints) -> Layout:
             each = replace(each, generation=hints.pcie_generation, gb_per_s=None)
         if each.generation is None:
             guesses["pcie_generation"] = f"PCIe generation {generation}, where the source does not say."
-            each = replace(each, generation=generation, origin=Origin.ASSUMED)
+            card = models.get(each.ends[0]) if "gpu_model" not in layout.assumptions else None
+            most = card.pcie_generation if card and card.key != "generic" else generation
+            each = replace(each, generation=min(generation, most), origin=Origin.ASSUMED)
         if each.lanes is None:
-            guesses["pcie_width"] = f"PCIe links are x{hardware.PCIE_FULL_WIDTH}, where the source does not say."
+            guesses["uplink_width"] = (
+                f"A PCIe switch's uplink is x{hardware.PCIE_FULL_WIDTH}, where the source does not say."
+            )
             each = replace(each, lanes=hardware.PCIE_FULL_WIDTH, origin=Origin.ASSUMED)
         return each
 

@@ -1,13 +1,13 @@
 """What is worth knowing about a machine, in plain words."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 from topocomm.text import counted, listing, ranges
-from topocomm.topology import hardware
+from topocomm.topology import hardware, products
 from topocomm.topology.graph import Graph, gb_per_s
-from topocomm.topology.layout import NVSWITCH, Layout, Medium, NodeKind, Origin
+from topocomm.topology.layout import NVSWITCH, Connection, Gpu, Layout, Medium, NodeKind, Origin
 from topocomm.topology.link_faults import LostLanes, lost_lanes
 
 
@@ -31,6 +31,8 @@ def _named(gpus: list[int]) -> str:
 
 def _islands(layout: Layout, graph: Graph) -> Iterator[Finding]:
     islands, ids = graph.nvlink_islands(), tuple(gpu.id for gpu in layout.gpus)
+    if len(islands) == len(ids) and "nvlink" in layout.assumptions:
+        return
     if len(islands) == len(ids):
         yield Finding("no_nvlink", ids, "No NVLink joins these GPUs, so PCIe sets the speed of every collective.")
     elif len(islands) > 1:
@@ -75,19 +77,30 @@ def _peer_access(layout: Layout, graph: Graph) -> Iterator[Finding]:
         yield Finding("no_peer_access", tuple(sorted({gpu for two in refused for gpu in two})), text)
 
 
-def _narrow_slots(layout: Layout, graph: Graph) -> Iterator[Finding]:
-    slow: dict[tuple[int, int, int], list[int]] = {}
+def slot_rates(layout: Layout, graph: Graph) -> Iterator[tuple[Gpu, Connection, float]]:
+    """Each GPU that depends on PCIe, with its link and the GB/s that its card can take, as far as that is known."""
     for gpu in layout.gpus:
         slot, best = graph.uplinks[gpu.node], hardware.model_of(gpu).pcie_generation
-        generation, lanes = slot.generation or best, slot.lanes or hardware.PCIE_FULL_WIDTH
-        if slot.origin is Origin.ASSUMED or "gpu_model" in layout.assumptions:
-            best = generation
-        if not graph.cpu_link(gpu.id) and (lanes < hardware.PCIE_FULL_WIDTH or generation < best):
-            slow.setdefault((generation, lanes, max(best, generation)), []).append(gpu.id)
-    for (generation, lanes, best), gpus in slow.items():
-        actual, full = hardware.pcie_gb_per_s(generation, lanes), hardware.pcie_gb_per_s(best, hardware.PCIE_FULL_WIDTH)
-        text = f"{_named(gpus)}: PCIe {generation}.0 x{lanes} carries {actual:.3g} GB/s, of {full:.3g} in a full slot."
-        yield Finding("narrow_slot", tuple(gpus), text)
+        if "gpu_model" in layout.assumptions or (
+            slot.origin is Origin.ASSUMED and "pcie_generation" in layout.assumptions
+        ):
+            best = 0
+        if not graph.cpu_link(gpu.id):
+            yield gpu, slot, hardware.pcie_gb_per_s(max(best, slot.generation or 0), products.card_lanes(gpu))
+
+
+def nominal_gb_per_s(link: Connection) -> float:
+    return gb_per_s(replace(link, gb_per_s=None)) or 0
+
+
+def _narrow_slots(layout: Layout, graph: Graph) -> Iterator[Finding]:
+    slow: dict[str, list[int]] = {}
+    for gpu, slot, full in slot_rates(layout, graph):
+        if (actual := nominal_gb_per_s(slot)) < full:
+            text = f"PCIe {slot.generation}.0 x{slot.lanes} carries {actual:.3g} GB/s, of {full:.3g} in a full slot."
+            slow.setdefault(text, []).append(gpu.id)
+    for text, gpus in slow.items():
+        yield Finding("narrow_slot", tuple(gpus), f"{_named(gpus)}: {text}")
 
 
 def _shared_uplinks(layout: Layout, graph: Graph) -> Iterator[Finding]:

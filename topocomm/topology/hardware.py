@@ -40,7 +40,7 @@ _ADA = r"RTX ?(2000|4[05]00|5000|5880|6000)( ?Ada|(?= SFF Ada)|(?<=NVIDIA RTX \d
 
 def _geforce(series: int) -> str:
     """The pattern of a GeForce series. Old tables cut a name inside its number, as in `GeForce RTX 208...`."""
-    return rf"(RTX ?)?{series}[6-9]0(D|Ti|SUPER)?|RTX {series}[6-9](?=\.\.\.)"
+    return rf"(RTX ?)?{series}[5-9]0(D|Ti|SUPER)?|RTX {series}[5-9](?=\.\.\.)"
 
 
 # All figures are nominal. The first row that matches a product name, or a compute capability, wins.
@@ -56,7 +56,7 @@ GPU_MODELS = {
         GpuModel("a800", r"A800", 80, 8, 25, 4, _SPECIFIED),
         GpuModel("a30", r"A30", 80, 4, 25, 4, _SPECIFIED),
         GpuModel("a6000", r"(RTX ?)?A(4500|5[05]00|6000)|A40", 86, 4, 14.0625, 4, _SPECIFIED),
-        GpuModel("a10", r"A10G?|A16|(RTX ?)?A4000", 86, 0, 0, 4, _SPECIFIED),
+        GpuModel("a10", r"A10G?|A16|A2|(RTX ?)?A[124]000", 86, 0, 0, 4, _SPECIFIED),
         GpuModel("rtx3090", _geforce(30), 86, 4, 14.0625, 4, _GEFORCE, False),
         GpuModel("l40", rf"L4|L20|L40S?|{_ADA}", 89, 0, 0, 4, _SPECIFIED),
         GpuModel("rtx4090", _geforce(40), 89, 0, 0, 4, _GEFORCE, False),
@@ -65,7 +65,7 @@ GPU_MODELS = {
         GpuModel("gh200", r"GH200", 90, 18, 25, 5, _SPECIFIED),
         GpuModel("b200", r"B[123]00", 100, 18, 50, 5, _SPECIFIED),
         GpuModel("gb200", r"GB[23]00", 100, 18, 50, 5, _SEEN),
-        GpuModel("rtxpro6000", r"RTX ?PRO ?[456]000", 120, 0, 0, 5, _SPECIFIED),
+        GpuModel("rtxpro6000", r"RTX ?PRO ?([2456]000|4500)", 120, 0, 0, 5, _SPECIFIED),
         GpuModel("rtx5090", _geforce(50), 120, 0, 0, 5, _GEFORCE, False),
         GpuModel("generic", r"generic", None, 0, 0, 4, "assumed"),
     )
@@ -80,6 +80,8 @@ PCIE_GIGATRANSFERS = {1: 2.5, 2: 5.0, 3: 8.0, 4: 16.0, 5: 32.0, 6: 64.0}
 _PCIE_CODING = {1: 8 / 10, 2: 8 / 10, 3: 128 / 130, 4: 128 / 130, 5: 128 / 130, 6: 242 / 256}
 PCIE_WIDTHS = (1, 2, 4, 8, 16)
 PCIE_FULL_WIDTH = 16
+# The cards that have fewer lanes than that, by NVIDIA's product specifications. An A16 has four GPUs behind its 16.
+NARROW_CARDS = {r"RTX (?:[35]050|[45]060|2000|PRO 2000|A1000)\b.*|A2": 8, "A16": 4}
 
 # NVIDIA's Grace specification: 900 GB/s for both directions together, which a CPU's GPUs share.
 C2C_GB_PER_S = 450.0

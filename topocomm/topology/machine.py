@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -33,14 +33,16 @@ class Topology:
         pcie_generation: int | None = None,
         fabric: str | None = None,
         peer_access: str | None = None,
+        pcie_width: int | Sequence[int] | None = None,
     ) -> "Topology":
         """This machine's visible GPUs, through NVML; or a preset, a saved file's path, or `-` for standard input.
 
         The keywords override the source, and replace what would be assumed: `nvlink_speed` is the GB/s of one lane in
         one direction, `fabric` is `switch` or `mesh`, and `peer_access` is `all`, `socket`, `nvlink` or `none`.
+        `pcie_width` is the lanes of every slot, or of each GPU's.
         """
-        hints = Hints(gpu_model, nvlink_speed, pcie_generation, fabric, peer_access)
-        return _visible(discover(hints)) if source is None else cls(complete(sources.read(source), hints))
+        hints = Hints(gpu_model, nvlink_speed, pcie_generation, fabric, peer_access, pcie_width)
+        return visible_part(discover(hints)) if source is None else cls(complete(sources.read(source), hints))
 
     @property
     def name(self) -> str:
@@ -154,7 +156,7 @@ def from_dict(saved: dict[str, Any]) -> Topology:
     return Topology(complete(sources.parse(json.dumps(saved), ""), Hints()))
 
 
-def _visible(machine: Topology) -> Topology:
+def visible_part(machine: Topology) -> Topology:
     if not config.hides_gpus():
         return machine
     from topocomm.topology.visibility import visible_bus_ids

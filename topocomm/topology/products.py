@@ -89,6 +89,14 @@ def guessed(key: str, evidence: str) -> str:
     return f"The source names no known GPU model. The figures are {figures}."
 
 
+def card_lanes(gpu: Gpu) -> int:
+    """The most PCIe lanes that its card can use."""
+    narrow = (
+        lanes for pattern, lanes in hardware.NARROW_CARDS.items() if re.fullmatch(pattern, short_name(gpu.name or ""))
+    )
+    return next(narrow, hardware.PCIE_FULL_WIDTH)
+
+
 def is_geforce(gpu: Gpu) -> bool:
     """Whether its name is that of a GeForce RTX, or may be. Those have no peer access over PCIe."""
     return "GeForce" in (gpu.name or "") and "GTX" not in (gpu.name or "")

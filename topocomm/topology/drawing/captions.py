@@ -7,7 +7,7 @@ from topocomm.topology.layout import Connection, Gpu, Layout, Medium, Node, Node
 
 ASSUMED, MEASURED = "*", "\N{DAGGER}"
 # The assumptions that a flag of the same name replaces.
-FLAGGED = ("gpu_model", "nvlink_speed", "pcie_generation", "fabric", "peer_access")
+FLAGGED = ("gpu_model", "nvlink_speed", "pcie_generation", "pcie_width", "fabric", "peer_access")
 
 _KINDS = {
     NodeKind.NVSWITCH: "NVSwitch",

@@ -17,7 +17,7 @@ from topocomm.topology.labels import Distance, Evidence, add_pcie_tree
 from topocomm.topology.layout import Gpu, Layout, Pair
 from topocomm.topology.readers import pci, sysfs
 
-_REMEDY = "Pass --topology (topology= in Python) with a preset, such as dgx1-v100, or a saved `nvidia-smi topo -m`."
+REMEDY = "Or pass --topology (topology= in Python) with a preset, such as dgx1-v100, or a saved `nvidia-smi topo -m`."
 
 # From nvml.h. Older releases of pynvml lack some of the names, and its name for P2P reads is a tuple.
 _MAX_LANES = 36
@@ -104,7 +104,7 @@ def _library() -> Iterator[None]:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
-        raise TopologyError(f"NVML cannot start ({error}). Install the NVIDIA driver. Or: {_REMEDY}") from None
+        raise TopologyError(f"NVML cannot start ({error}). Install the NVIDIA driver. {REMEDY}") from None
     try:
         yield
     finally:
@@ -140,7 +140,7 @@ def _devices(builder: LayoutBuilder) -> tuple[list[_Device], int]:
     try:
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        raise TopologyError(f"NVML cannot count the GPUs ({error}). {_REMEDY}") from None
+        raise TopologyError(f"NVML cannot count the GPUs ({error}). Check the driver. {REMEDY}") from None
     check_gpu_count(count)
     devices = []
     for index in range(count):
@@ -164,7 +164,7 @@ def _devices(builder: LayoutBuilder) -> tuple[list[_Device], int]:
         )
         devices.append(_Device(handle, gpu))
     if not devices:
-        raise TopologyError(" ".join(["NVML finds no usable GPU.", *builder.warnings, _REMEDY]))
+        raise TopologyError(" ".join(["NVML finds no usable GPU.", *builder.warnings, "Check the driver.", REMEDY]))
     return devices, count - len(devices)
 
 

@@ -34,6 +34,8 @@ _GB_PER_S = (0.001, 1e6)
 
 def read(text: str, name: str) -> Layout:
     root = Field.parse(text, TopologyError)
+    if root["format"].value == "topocomm.doctor":
+        root = root["topology"]
     root.check_format(document.FORMAT, document.VERSION)
     if isinstance(root["gpus"].value, list):
         check_gpu_count(len(root["gpus"].value))

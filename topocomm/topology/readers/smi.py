@@ -1,21 +1,26 @@
-"""Reads the output of `nvidia-smi topo -m`."""
+"""Reads the output of `nvidia-smi topo -m`, with what else has been pasted beside it."""
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations
 
 from topocomm.errors import TopologyError
 from topocomm.text import counted, plural
 from topocomm.topology.builder import LayoutBuilder, check_gpu_count
 from topocomm.topology.labels import ContradictionError, Distance, Evidence, add_gpus, distance_of, lanes_of
-from topocomm.topology.layout import Gpu, Layout, Pair, pair
-from topocomm.topology.readers import smi_names
+from topocomm.topology.layout import Connection, Gpu, Layout, Medium, Pair, gpu_node, pair
+from topocomm.topology.readers import smi_names, smi_peer_access, smi_remarks, smi_slots
 from topocomm.topology.readers.smi_cpu_links import Affinity, add_cpu_links
 from topocomm.topology.readers.smi_text import MatrixRow, Paste, scan
 
 _CPU_LIST = re.compile(r"N/A|\d{1,4}(?:-\d{1,4})?(?:,\d{1,4}(?:-\d{1,4})?)*", re.ASCII)
 _NEXT_ROW = re.compile(r"\A.*\n\W*GPU(\d{1,4})(?![\w:])", re.ASCII)
-_PLAIN_TEXT = " It must be plain text, and not a picture, a PDF, an office document or an archive."
+_OTHER_OUTPUT = {
+    r"Link \d+:": "It looks like `nvidia-smi nvlink`, which does not say where links lead.",
+    r"pcie\.link": "Put the query of the slots in the same file as the matrix.",
+}
+_PLAIN_TEXT = "It must be plain text, and not a picture, a PDF, an office document or an archive."
 _WHOLE = "Paste the whole output of `nvidia-smi topo -m`."
 
 
@@ -25,7 +30,8 @@ def read(text: str, name: str) -> Layout:
     ports = _switch_ports(rows)
     labels = _labels(rows, ports)
     affinities = {row.gpu: _affinity(paste, row) for row in rows}
-    named = smi_names.read(paste.text)
+    slots = smi_slots.read(paste.text, sorted(affinities))
+    named = smi_names.read(paste.text, slots.names)
     gpus = [
         Gpu(gpu, named.names.get(gpu), bus_id=named.bus_ids.get(gpu), cpus=affinities[gpu].cpus)
         for gpu in sorted(affinities)
@@ -37,7 +43,7 @@ def read(text: str, name: str) -> Layout:
         cpus={gpu.id: gpu.cpus for gpu in gpus if gpu.cpus},
     )
     builder = LayoutBuilder(name)
-    builder.warnings += named.warnings
+    builder.warnings += named.warnings + slots.warnings
     if absent := sorted(named.names.keys() - affinities.keys()):
         mismatch = f"The paste names {plural('GPU', absent)}, for which the matrix has no row"
         if not (paste.goes_on or "affinity" in paste.header.lower() or any(gpu.cpus for gpu in gpus)):
@@ -48,8 +54,25 @@ def read(text: str, name: str) -> Layout:
     except ContradictionError as error:
         raise TopologyError(f"Line {paste.links[error.gpus[0]].line}: {error}") from None
     add_cpu_links(builder, labels, affinities)
-    builder.peer_access = _peer_access(paste, rows)
-    return builder.build()
+    builder.peer_access, warnings = smi_peer_access.read(paste, [row.gpu for row in rows])
+    found = {"gpu_model": named.names or named.warnings, "pcie_width": slots.ports, "peer_access": builder.peer_access}
+    builder.warnings += [*warnings, *smi_remarks.unread(paste.text, {each for each in found if found[each]})]
+    if not any(map(lanes_of, labels.values())) and smi_remarks.hides_nvlink(paste.text):
+        builder.assumptions["nvlink"] = (
+            "No NVLink, which `nvidia-smi topo -mp` never shows. Paste `nvidia-smi topo -m`."
+        )
+    return _with_rates(builder.build(), slots, smi_remarks.lane_gb_per_s(paste.text))
+
+
+def _with_rates(layout: Layout, slots: smi_slots.Slots, lane_gb_per_s: float | None) -> Layout:
+    ports = {gpu_node(gpu): port for gpu, port in slots.ports.items()}
+
+    def stated(link: Connection) -> Connection:
+        if link.medium is Medium.PCIE and (port := ports.get(link.ends[0])):
+            return replace(link, generation=port.generation, lanes=port.lanes)
+        return replace(link, lane_gb_per_s=lane_gb_per_s) if link.medium is Medium.NVLINK else link
+
+    return replace(layout, connections=tuple(map(stated, layout.connections)))
 
 
 def _whole_matrix(paste: Paste) -> list[MatrixRow]:
@@ -60,10 +83,9 @@ def _whole_matrix(paste: Paste) -> list[MatrixRow]:
             "Run `nvidia-smi topo -m` instead."
         )
     if not paste.links:
-        other = " It looks like `nvidia-smi nvlink`, which does not say where links lead."
+        hint = next((text for sign, text in _OTHER_OUTPUT.items() if re.search(sign, paste.text[:10_000])), _PLAIN_TEXT)
         raise TopologyError(
-            "It holds no matrix from `nvidia-smi topo -m`, no NCCL or hwloc XML, and no topocomm JSON."
-            + (other if re.search(r"Link \d+:", paste.text[:10_000]) else _PLAIN_TEXT)
+            f"It holds no matrix from `nvidia-smi topo -m`, no NCCL or hwloc XML, and no topocomm JSON. {hint}"
         )
     rows = sorted(paste.links.values(), key=lambda row: row.cells.index("X"))
     listed, last = paste.header_gpus, max(rows, key=lambda row: row.start)
@@ -158,18 +180,3 @@ def _distances_by_way_of_nics(rows: Sequence[MatrixRow]) -> dict[Pair, Distance]
         pair(one, other): min(Distance.NODE, *map(max, to_nics[one], to_nics[other]))
         for one, other in combinations(to_nics, 2)
     }
-
-
-def _peer_access(paste: Paste, rows: Sequence[MatrixRow]) -> dict[Pair, bool]:
-    """Peer access, from `topo -p2p r` or `w`. Other capabilities print alike, so the command must be in the paste."""
-    asked = set(re.findall(r"-p2p +([rwnap]+)\b", paste.text))
-    if not asked or not asked <= {"r", "w", "rw"}:
-        return {}
-    verdicts: dict[Pair, bool] = {}
-    for status in paste.statuses:
-        if status.gpu in paste.links and len(status.cells) == len(rows):
-            for row, cell in zip(rows, status.cells, strict=True):
-                if row.gpu != status.gpu and cell != "U":
-                    two = pair(row.gpu, status.gpu)
-                    verdicts[two] = verdicts.get(two, True) and cell == "OK"
-    return verdicts

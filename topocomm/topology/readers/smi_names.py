@@ -1,7 +1,7 @@
 """Finds the GPUs' names in a paste: in nvidia-smi's plain table, its lists, or PyTorch's collect_env."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from topocomm.text import listing
@@ -14,9 +14,10 @@ _TABLE_ROW = re.compile(
     r"(?<![^\s|])(\d{1,2}) +([A-Z][\w .()/-]{1,40}?)(?: +(?:On|Off|N/A|TCC|WDDM|MCDM|ERR!))?[ |]+([0-9A-F]{4,8})\Z",
     re.ASCII,
 )
-# `nvidia-smi -L` and collect_env, or `--query-gpu=index,name --format=csv`.
+# `nvidia-smi -L` and collect_env, SGLang's `GPU 0,1:`, or `--query-gpu=index,name --format=csv`.
 _LISTED = re.compile(
-    r"(?:GPU (\d{1,2}):|^(\d{1,2}),) ([A-Z][\w -]{1,60}?) *(?=[^\w -]|$|GPU \d)", re.ASCII | re.MULTILINE
+    r"(?:GPUs? ((?:\d{1,2}(?:-|, ?)){0,63}\d{1,2}):|^(\d{1,2}),) ([A-Z][\w -]{1,60}?) *(?=[^\w -]|$|GPU \d)",
+    re.ASCII | re.MULTILINE,
 )
 _BRAND = re.compile(r"(?:NVIDIA|Tesla|GeForce|Quadro|TITAN|GRID) [A-Z]")
 _ROW_LENGTH = 80
@@ -31,13 +32,13 @@ class Names:
     warnings: list[str] = field(default_factory=list)
 
 
-def read(text: str) -> Names:
-    found, spellings = Names(), dict[int, dict[str, None]]()
+def read(text: str, queried: Mapping[int, str]) -> Names:
+    found, spellings = Names(), {gpu: {name: None} for gpu, name in queried.items() if _is_name(name)}
     for gpu, name, address in _table_rows(text):
         spellings.setdefault(gpu, {})[name] = None
         found.bus_ids[gpu] = address
-    for listed, queried, name in _LISTED.findall(text):
-        if name not in spellings.get(gpu := int(listed or queried), ()) and (_BRAND.match(name) or _is_product(name)):
+    for listed, index, name in dict.fromkeys(_LISTED.findall(text)):
+        for gpu in _numbers(listed or index) if _is_name(name) else ():
             spellings.setdefault(gpu, {})[name] = None
     for gpu, names in spellings.items():
         best = max(names, key=lambda name: (not name.endswith(hardware.CUT), len(name)))
@@ -56,9 +57,14 @@ def _table_rows(text: str) -> Iterator[tuple[int, str, str | None]]:
             yield int(row[1]), row[2], bus_id(row[3] + address[0])
 
 
-def _is_product(name: str) -> bool:
-    """Whether it starts with a known product, as old drivers' `A100-SXM4-40GB` does and prose does not."""
-    return hardware.recognise(name.split()[0]) is not None
+def _numbers(text: str) -> Iterator[int]:
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", text):
+        yield from range(int(first), int(last or first) + 1)
+
+
+def _is_name(name: str) -> bool:
+    """Whether it starts with a brand or a product, as old drivers' `A100-SXM4-40GB` does and prose does not."""
+    return bool(_BRAND.match(name) or hardware.recognise(" ".join(name.split()[: 1 + name.startswith("RTX ")])))
 
 
 def _is_spelling_of(name: str, whole: str) -> bool:
