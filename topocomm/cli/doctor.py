@@ -1,28 +1,24 @@
 """`topocomm doctor`."""
 
-import json
 import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import asdict
 from datetime import datetime
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from topocomm import config
 from topocomm.cli import options, output
+from topocomm.errors import TopologyError
 from topocomm.text import counted, listing, printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from topocomm.health.doctor import Diagnosis
-    from topocomm.topology.machine import Topology
+    from topocomm.health.diagnosis import Diagnosis
 
-_FORMAT = "topocomm.doctor"
 _MATRICES = {
     "bandwidth_gb_per_s": "One copy alone, in GB/s, from the row's GPU to the column's",
     "concurrent_gb_per_s": "The same, while the other GPUs copy in pairs too",
@@ -35,55 +31,80 @@ def doctor(
     baseline: Annotated[str | None, options.flag("FILE", "Fail if the machine has less than this.")] = None,
     save: Annotated[str | None, options.flag("FILE", "Write the measured topology.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail for warnings too.")] = False,
+    passive: Annotated[bool, typer.Option("--passive", help="Only read NVML, which is safe on a busy node.")] = False,
+    form: Annotated[str | None, options.flag("table|json|prometheus", options.FORMAT_HELP, "--format")] = None,
     as_json: options.JsonFlag = False,
+    path: options.OutputFlag = None,
 ) -> None:
     """Test every link with real data, time it, and name the likely causes of what is wrong."""
-    from topocomm.health.doctor import diagnose
-    from topocomm.health.link_speeds import measured_topology
-    from topocomm.topology.baseline import losses, slowdowns
-    from topocomm.topology.machine import Topology
-    from topocomm.topology.readers import nvml
+    from topocomm.cli import doctor_metrics
+    from topocomm.health.diagnosis import Diagnosis
+    from topocomm.topology.findings import Finding
 
-    if save is not None:
-        output.check_writable(save)
-    before, machine = None if baseline is None else _baseline(baseline), Topology.load()
-    asked = None if gpus is None else options.parse_gpus(gpus)
-    # A GPU that is lost is no bad argument, but a finding.
-    working = [gpu for gpu in asked or () if gpu not in nvml.lost_gpus()]
-    machine = machine.select(working) if working else machine
-    lost = list(losses(before, machine, is_whole=gpus is None and not config.hides_gpus())) if before else []
-    found = diagnose(machine, asked or machine.gpus, lambda step: print(f"{step}...", file=sys.stderr, flush=True))
-    measured = measured_topology(found.machine, found.speeds)
-    is_named = any(each.kind == "lost_gpu" for each in found.problems)
-    found.problems += (each for each in lost if not (is_named and each.kind == "lost_gpu"))
-    for each in slowdowns(before, measured) if before else ():
-        (found.problems if each.kind == "far_slower_link" else found.warnings).append(each)
-    document = _document(found, measured, strict)
-    if save is not None:
-        output.write(output.as_json(document["topology"]), save)
-    if as_json:
-        output.write(output.as_json(document), None)
-    else:
-        output.show(_report(document))
-    if not document["ok"]:
+    form = form or ("prometheus" if not as_json and (path or "").endswith(".prom") else None)
+    form, found = options.output_format(form, as_json, path, ("table", "json", "prometheus")), Diagnosis()
+
+    def publish() -> dict[str, Any]:
+        document = _document(found, strict, passive)
+        if form == "table":
+            output.show(_report(document), path)
+        else:
+            output.write(output.as_json(document) if form == "json" else doctor_metrics.text(document), path)
+        return document
+
+    if path is not None:
+        output.check_writable(path)
+    try:
+        if save is not None:
+            output.check_writable(save)
+        _examine(found, None if gpus is None else options.parse_gpus(gpus), baseline, passive)
+        if save is not None and found.machine:
+            output.write(output.as_json(found.machine.to_dict()), save)
+    except Exception as error:
+        # A monitor must not be left with nothing, or with the last run's success.
+        found.problems.append(Finding("error", (), f"The doctor could not finish: {error}"))
+        if form != "table":
+            publish()
+        raise
+    if not publish()["ok"]:
         raise typer.Exit(1)
 
 
-def _baseline(path: str) -> "Topology":
-    """The topology in a file, which may also be this command's own JSON."""
-    from topocomm.topology.machine import Topology, from_dict
+def _examine(found: "Diagnosis", asked: list[int] | None, baseline: str | None, is_passive: bool) -> None:
+    from topocomm.health import diagnosis
+    from topocomm.topology.baseline import losses, slowdowns
+    from topocomm.topology.findings import Finding
+    from topocomm.topology.machine import Topology, visible_part
+    from topocomm.topology.readers.nvml import REMEDY
 
-    saved: Any = None
-    with suppress(OSError, ValueError, RecursionError):
-        if Path(path).is_file() and Path(path).stat().st_size < 64 << 20:
-            saved = json.loads(Path(path).read_bytes())
-    if isinstance(saved, dict) and saved.get("format") == _FORMAT and isinstance(saved.get("topology"), dict):
-        return from_dict(saved["topology"])
-    return Topology.load(path)
+    before = None if baseline is None else Topology.load(baseline)
+    try:
+        survey = diagnosis.Survey.take()
+        # Only CUDA knows which GPUs are hidden.
+        machine = survey.whole if is_passive else visible_part(survey.whole)
+    except TopologyError as error:
+        found.problems.append(Finding("no_gpus", (), str(error).removesuffix(REMEDY).strip()))
+        return
+    # A GPU that is lost is no bad argument, but a finding.
+    working = [gpu for gpu in asked or () if gpu not in survey.lost]
+    found.machine = machine = machine.select(working) if working else machine
+    is_whole = asked is None and (is_passive or not config.hides_gpus())
+    lost = list(losses(before, machine, is_whole)) if before else []
+    if is_passive and (working or not asked):
+        diagnosis.recall(found, machine)
+    elif working or not asked:
+        from topocomm.health.doctor import test
+
+        test(found, machine, lambda step: print(f"{step}...", file=sys.stderr, flush=True))
+    diagnosis.inspect(found, survey, machine, asked or machine.gpus)
+    is_named = any(each.kind == "lost_gpu" for each in found.problems)
+    found.problems += (each for each in lost if not (is_named and each.kind == "lost_gpu"))
+    for each in slowdowns(before, found.machine) if before else ():
+        (found.problems if each.kind == "far_slower_link" else found.warnings).append(each)
 
 
-def _document(found: "Diagnosis", measured: "Topology", is_strict: bool) -> dict[str, Any]:
-    ids, speeds = measured.gpus, found.speeds
+def _document(found: "Diagnosis", is_strict: bool, is_passive: bool) -> dict[str, Any]:
+    ids, machine = (found.machine.gpus, found.machine.to_dict()) if found.machine else ((), None)
 
     def figure(values: Mapping[Any, float], key: object) -> float | None:
         return float(f"{values[key]:.4g}") if key in values else None
@@ -92,26 +113,27 @@ def _document(found: "Diagnosis", measured: "Topology", is_strict: bool) -> dict
         return [[cell((source, target)) for target in ids] for source in ids]
 
     return {
-        "format": _FORMAT,
+        "format": "topocomm.doctor",
         "version": 1,
-        "origin": "measured",
+        "origin": "measured" if found.paths else "nominal",
+        "passive": is_passive,
         "host": socket.gethostname(),
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
         "ok": not found.problems and not (is_strict and found.warnings),
         "status": "failed" if found.problems else "warnings" if found.warnings else "ok",
         "gpus": list(ids),
-        "devices": [gpu.get("name") for gpu in measured.to_dict()["gpus"]],
+        "devices": [gpu.get("name") for gpu in machine["gpus"]] if machine else [],
         "links": matrix(lambda ends: str(found.links[ends].outcome) if ends in found.links else None),
-        "bandwidth_gb_per_s": matrix(lambda ends: figure(speeds.alone, ends)),
-        "concurrent_gb_per_s": matrix(lambda ends: figure(speeds.together, ends)),
-        "latency_us": matrix(lambda ends: figure(speeds.latency, ends)),
-        "to_host_gb_per_s": [figure(speeds.to_host, gpu) for gpu in ids],
-        "from_host_gb_per_s": [figure(speeds.from_host, gpu) for gpu in ids],
+        "bandwidth_gb_per_s": matrix(lambda ends: figure(found.alone, ends)),
+        "concurrent_gb_per_s": matrix(lambda ends: figure(found.together, ends)),
+        "latency_us": matrix(lambda ends: figure(found.latency, ends)),
+        "to_host_gb_per_s": [figure(found.to_host, gpu) for gpu in ids],
+        "from_host_gb_per_s": [figure(found.from_host, gpu) for gpu in ids],
         "paths": {path: str(verdict.outcome) for path, verdict in found.paths.items()},
         "problems": list(map(asdict, found.problems)),
         "warnings": list(map(asdict, found.warnings)),
         "notes": list(map(asdict, [*found.warnings, *found.notes])),
-        "topology": measured.to_dict(),
+        "topology": machine,
     }
 
 
@@ -123,6 +145,8 @@ def _report(document: dict[str, Any]) -> "Iterator[RenderableType]":
     names, models = [f"GPU{gpu}" for gpu in document["gpus"]], dict.fromkeys(document["devices"])
     if document["paths"]:
         yield Text(printable(f"Measured on {counted(len(names), 'GPU')}: {listing(models)}"), "bold")
+    elif document["passive"] and names:
+        yield Text(printable(f"Read from NVML, with no test: {counted(len(names), 'GPU')}, {listing(models)}"), "bold")
     else:
         yield Text("Nothing was measured.", "bold")
 
@@ -149,6 +173,6 @@ def _report(document: dict[str, Any]) -> "Iterator[RenderableType]":
         yield Text(f"\nFAILED: {counted(count, 'problem')}.", "bold red")
     elif count := len(document["warnings"]):
         outcome = "WARNINGS" if document["ok"] else "FAILED because of --strict"
-        yield Text(f"\n{outcome}: every test passed, but with {counted(count, 'warning')}.", "bold yellow")
+        yield Text(f"\n{outcome}: no problem found, but {counted(count, 'warning')}.", "bold yellow")
     else:
         yield Text("\nOK: no problem found.", "bold green")

@@ -16,7 +16,7 @@ from topocomm.tuning.cache import Entry
 
 _FORMAT_VERSION = 1
 # A link is slow below this part of its nominal rate. The others keep that rate in plans, which noise would change.
-_SLOW_NVLINK, SLOW = 0.7, 0.5
+_SLOW_NVLINK, _SLOW = 0.7, 0.5
 
 
 def store_rates(measured: Topology) -> None:
@@ -53,8 +53,13 @@ def slow_links(machine: Topology) -> dict[Connection, float]:
     return {
         link: rate
         for link, rate in _stored_rates(machine).items()
-        if rate < (_SLOW_NVLINK if link.medium is Medium.NVLINK else SLOW) * (gb_per_s(link) or 0)
+        if rate < (_SLOW_NVLINK if link.medium is Medium.NVLINK else _SLOW) * (gb_per_s(link) or 0)
     }
+
+
+def is_slow(machine: Topology, ends: Pair, rate: float) -> bool:
+    """Whether a copy between two peers is."""
+    return graph_of(machine).is_direct(*ends) and rate < _SLOW * graph_of(machine).pair_gb_per_s(*ends)
 
 
 def describe(machine: Topology, slow: Mapping[Connection, float]) -> str:
