@@ -69,13 +69,27 @@ def test_the_verdict_says_where_topocomm_will_not_help_and_what_is_assumed(tmp_p
     def opening(*arguments):
         return " ".join(succeeded(command("plan", *arguments)).partition("Every algorithm")[0].split())
 
-    assert "but will not help at 256 MiB" in opening("hgx-h100")
-    assert "assumed" not in opening("dgx-station")
-    (tmp_path / "pasted.txt").write_text(matrix_text([[0, 0, 0]] * 3))
-    assert "rests on an assumed rate for PCIe" in opening(tmp_path / "pasted.txt")
+    assert "At 256 MiB, it will not help" in opening("hgx-h100")
+    assert "assumption" not in opening("hgx-h100")
+    (pasted := tmp_path / "pasted.txt").write_text(matrix_text([[0] * 4] * 4).replace("SYS", "PHB"))
+    cards = (pasted, "--gpu-model", "rtx3090")
+    assert "matters most is that every slot has its card's full width. With one x4 slot" in opening(*cards)
+    assert "32 MiB and 256 MiB, it will not help" in opening(*cards, "--pcie-width", "8,8,4,4")
+    assert "At 32 MiB and 256 MiB, NCCL's settings are the whole gain" in opening("bridged-pairs")
     assert "NCCL will not be used: it does not add" in opening("dgx-station", "--deterministic")
     small, *_, large = as_json("plan", "hgx-h100")["verdict"]
     assert (small["gain"] > 1, large["gain"] < 1, large["auto"], large["origin"]) == (True, True, "nccl", "modelled")
+
+
+@pytest.mark.parametrize("preset", ["dgx1-v100", "bridged-pairs", "pcie-no-p2p"])
+def test_a_verdicts_range_covers_the_models_known_errors(preset):
+    for each in as_json("plan", preset)["verdict"]:
+        own, usual, tuned = (each[name]["time_us"] for name in ("topocomm", "nccl", "nccl_tuned"))
+        # The most by which the estimate has been too long for a published run of NCCL.
+        error = ((1.78, 1.26), (1.37, 1.10))[preset == "dgx1-v100"][each["bytes"] >= 16 << 20]
+        for (least, most), rival in ((each["over_nccl"], usual), (each["over_tuned_nccl"], tuned)):
+            assert 1 <= least <= max(1, tuned / error / own)
+            assert most == pytest.approx(rival / min(own, tuned), rel=0.05)
 
 
 @pytest.mark.usefixtures("empty_cache")

@@ -76,7 +76,7 @@ def test_predict_reads_gradient_sizes_from_a_list_or_a_file(tmp_path):
         (("pick", "-n", "3", "--topology", "bridged-pairs", "--links", "nvlink"), "NVLink connects no 3"),
         (("predict", "--step-ms", "1", *FRAGMENT), "either --model or --gradients"),
         (("predict", "--step-ms", "0", "--model", "vgg16", *FRAGMENT), "--step-ms is 0"),
-        (("predict", "--step-ms", "1", "--model", "bert", *FRAGMENT), "Choose resnet50"),
+        (("predict", "--step-ms", "1", "--model", "bert", *FRAGMENT), "choose llama-7b, resnet50"),
         (("predict", "--step-ms", "1", "--model", "vgg16", "--bridge", "0-1", *FRAGMENT), "has NVLink already"),
         (("plan", *FRAGMENT, "--algorithm", "nccl", "--trace", "t.json"), "no trace"),
     ],

@@ -7,13 +7,14 @@ import typer
 from topocomm import config
 from topocomm.cli import options, output
 from topocomm.errors import ArgumentError, TopologyError
-from topocomm.text import parse_size
+from topocomm.text import format_size, parse_size
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
     from topocomm.planning.plan import Plan
     from topocomm.prediction.chooser import Chooser
+    from topocomm.topology.machine import Topology
 
 _COMPARED = ("kl", "backtrack", "packing", "ring", "direct", "ps", "nccl")
 _SLOW_ABOVE_16_GPUS = ("kl", "backtrack", "ring")
@@ -42,6 +43,7 @@ def plan(
     from topocomm.planning import picture
     from topocomm.prediction.chooser import LARGE_BYTES, checked_request, chooser_for
     from topocomm.schedule.staging import Staging
+    from topocomm.topology.machine import layout_of
     from topocomm.tuning.candidates import Subject
     from topocomm.tuning.explanation import Explanation
 
@@ -54,7 +56,8 @@ def plan(
     machine = within_peer_limit((flags := flags.with_source(source)).load_with_known_faults())
     demand = checked_request(machine, algorithm, nbytes, collective, root, deterministic)
     config.check_wire(wire or config.EXACT, deterministic)
-    forecast, wire = verdict.forecast_for(machine, flags.is_live, deterministic, wire), wire or config.EXACT
+    forecast = verdict.forecast_for(machine, flags.is_live, deterministic, wire)
+    asked_wire, wire = wire, wire or config.EXACT
     chooser = forecast.programs.chooser if links == "all" else chooser_for(machine, links)
     found = chooser.plan(algorithm, demand, nbytes, wire)
     nbytes = found.nbytes
@@ -68,18 +71,32 @@ def plan(
     leading = timed_bytes or LARGE_BYTES
     sizes = sorted({*verdict.SIZES, leading}) if len(machine.gpus) > 1 else []
     by_size = {each: Explanation(forecast, Subject(demand.collective, each, rank)) for each in sizes}
+    has_rival = bool(sizes) and not forecast.paths.no_nccl
+
+    def gain_on(other: "Topology") -> float | None:
+        its_forecast = verdict.forecast_for(other, flags.is_live, deterministic, asked_wire)
+        return Explanation(its_forecast, Subject(demand.collective, leading, rank)).speed_up
+
+    doubt = None
+    if has_rival and by_size[leading].time.origin == "modelled":
+        doubt = verdict.main_doubt(machine, gain_on, by_size[leading].speed_up or 1, f"at {format_size(leading)}")
     if form == "json":
         document = found.to_dict() | {
             "algorithms": [rival.summary() for rival in _rivals(chooser, found, nbytes, wire)],
             "expected_gb_per_s": by_size[leading].gb_per_s if sizes else None,
-            "verdict": [each.summary() for each in by_size.values()],
+            "verdict": [
+                each.summary() | (verdict.Gains.of_calls([each]).to_dict() if has_rival else {})
+                for each in by_size.values()
+            ],
+            "main_assumption": doubt and doubt.to_dict(),
+            "warnings": list(layout_of(machine).warnings),
         }
         output.write(output.as_json(document), path)
         return
     opening: list[RenderableType] = ["One GPU has nothing to communicate."]
     if sizes:
         headline = verdict.headline(by_size[leading], demand.collective)
-        opening = [headline, *verdict.report(list(by_size.values()), forecast.paths.no_nccl)]
+        opening = [headline, *verdict.report(list(by_size.values()), forecast.paths.no_nccl, doubt)]
     output.show(plan_terminal.report(found, opening, _rivals(chooser, found, timed_bytes, wire)), path)
 
 

@@ -1,155 +1,147 @@
-"""Models a workload on the best sets of a machine's GPUs, and prints the result of `topocomm predict`."""
+"""Models a job on the best sets of a machine's GPUs, and gives the figures of `topocomm predict`."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cache, partial
-from itertools import groupby
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from rich.console import RenderableType
-
-from topocomm.cli import output, verdict
-from topocomm.cli.drawing import terminal
-from topocomm.collectives import Collective
-from topocomm.prediction.chooser import demand_of
+from topocomm.cli import verdict
+from topocomm.errors import ArgumentError
 from topocomm.prediction.picking import Picker
-from topocomm.prediction.workloads import CallTime, Workload
-from topocomm.text import counted, format_size, printable, ranges
-from topocomm.topology.machine import Topology, layout_of
-from topocomm.tuning.candidates import Subject
-from topocomm.tuning.explanation import Explanation
+from topocomm.prediction.workloads import Workload
+from topocomm.text import counted, listing
+from topocomm.topology.layout import MAX_GPUS
+from topocomm.topology.machine import Topology
 from topocomm.tuning.forecast import LARGE_ALL_REDUCE
-from topocomm.tuning.selector import CLEAR_GAIN
+from topocomm.tuning.job_forecast import JobForecast, Split, Timing, splits_of
 
-_WORKLOADS = {
-    "ddp": "data-parallel training",
-    "fsdp": "training under FSDP",
-    "decode": "tensor-parallel decoding",
-    "prefill": "tensor-parallel prefill",
-}
-
-
-@dataclass
-class Speedups:
-    """`expected` has an entry for each number of GPUs, and `rows` one for each algorithm too."""
-
-    expected: list[dict[str, Any]] = field(default_factory=list)
-    rows: list[dict[str, Any]] = field(default_factory=list)
-    # On the most GPUs.
-    large_all_reduce: Explanation | None = None
-    calls: list[Explanation] = field(default_factory=list)
+Figures = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """What the user has timed: a step on one GPU, or with a `split` a step of today's job on NCCL."""
+
+    seconds: float
+    split: Split | None = None
+
+    def alone(self, today: JobForecast, at_worst: bool = False) -> float | None:
+        return today.alone_for(self.split, self.seconds, at_worst) if self.split else self.seconds
+
+
+def todays_split(workload: Workload, machine: Topology, stages: int | None) -> Split:
+    """By default, the widest tensor parallelism that uses all the GPUs."""
+    splits = splits_of(workload, machine.gpus)
+    if found := [each for each in splits if stages in (None, each.stages)]:
+        return found[0]
+    gpus = counted(len(machine.gpus), "GPU")
+    if not splits:
+        raise ArgumentError(f"The model's heads and layers allow no split over {gpus}. Choose fewer with --gpus.")
+    choices = listing((each.stages for each in splits), "or")
+    raise ArgumentError(f"--pipeline-stages is {stages}, but on {gpus} this job can have only {choices}.")
+
+
 class Prediction:
-    """`alone` is the seconds of a step on one GPU."""
+    """`tokens` are those of a step on each GPU in training, and on all of them in inference."""
 
-    workload: Workload
-    alone: float
-    is_live: bool
+    def __init__(
+        self, workload: Workload, today: Topology, baseline: Baseline, is_live: bool, tokens: int | None
+    ) -> None:
+        self._workload, self._baseline, self._tokens = workload, baseline, tokens
+        self._forecast_for = partial(verdict.forecast_for, is_live=is_live)
+        self._today = self._on(today)
+        if baseline.split and (why := self._today.no_nccl(baseline.split)):
+            raise ArgumentError(f"--tokens-per-second is for a job on NCCL, which would not be used: {why}.")
+        if not (alone := baseline.alone(self._today)):
+            assert baseline.split is not None
+            least = self._today.steps(baseline.split, 0).nccl
+            raise ArgumentError(
+                f"At that rate a step takes {baseline.seconds * 1e3:.3g} ms, but by the model its communication alone "
+                f"takes {least * 1e3:.3g} ms. Check --tokens (the batch), --pipeline-stages and --peer-access."
+            )
+        self.alone = alone
 
-    def on(self, machine: Topology, algorithms: Sequence[str]) -> Speedups:
-        found, picker, most = Speedups(), Picker(machine), len(machine.gpus)
+    def of(self, machine: Topology, algorithms: Sequence[str]) -> tuple[Figures, list[str]]:
+        """The document's figures for today's machine or a larger one, and the verdict in words."""
+        job, todays = self._today if machine == self._today.machine else self._on(machine), self._baseline.split
+        sets, workload = self._best_sets(machine), self._workload
+        main = todays if todays and job is self._today else sets[-1] if sets else todays_split(workload, machine, None)
+        row, has_rival = self._expected(job, main), main.per_stage > 1 and not job.no_nccl(main)
+        gains, doubt = (self._gains(job, main), self._main_doubt(job, main)) if has_rival else (None, None)
+        sentences = ["topocomm will not help here: a pipeline makes no collectives, and its sends stay with NCCL."]
+        if main.per_stage > 1:
+            calls, why = job.explained(main), job.no_nccl(main)
+            sentences = [verdict.headline(job.explain(main.groups[0], LARGE_ALL_REDUCE))]
+            sentences += (
+                gains.sentences(calls, "topocomm makes this job") if gains else [f"NCCL will not be used: {why}."]
+            )
+        before = (
+            [self._expected(self._today, each) for each in self._best_sets(self._today.machine)]
+            if job is not self._today
+            else None
+        )
+        splits = splits_of(workload, machine.gpus) if workload.is_inference else []
+        return {
+            "tensor_parallel_counts": list(filter(workload.fits, range(1, MAX_GPUS + 1))) if splits else None,
+            "today": todays and self._expected(self._today, todays),
+            "verdict": {"job": row, **(gains.to_dict() if gains else {})},
+            "main_assumption": doubt and doubt.to_dict(),
+            "expected_gb_per_s": row["expected_gb_per_s"],
+            "expected": [self._expected(job, each) for each in sets],
+            "splits": [self._expected(job, each) for each in splits],
+            "before": before,
+            "rows": [row for each in sets for row in self._by_algorithm(job, each, algorithms)],
+        }, sentences + [str(doubt)] * bool(doubt)
+
+    def _on(self, machine: Topology) -> JobForecast:
+        return JobForecast(self._workload, machine, self._forecast_for)
+
+    def _best_sets(self, machine: Topology) -> list[Split]:
+        """For each number of GPUs that the job can use in one stage."""
+        picker, most = Picker(machine), len(machine.gpus)
         counts = {*range(2, min(most, 9)), *range(10, min(most, 17), 2), *range(24, most, 8), most} - {1}
-        for count in filter(self.workload.fits, sorted(counts)):
-            self._add(found, machine.select(picker.pick(count).gpus), algorithms)
-        return found
+        return [Split(picker.pick(count).gpus) for count in sorted(counts) if self._workload.fits(count)]
 
-    def _add(self, found: Speedups, machine: Topology, algorithms: Sequence[str]) -> None:
-        forecast, calls = verdict.forecast_for(machine, self.is_live), dict[Subject, Explanation]()
+    def _expected(self, job: JobForecast, split: Split) -> Figures:
+        own, has_nccl = self._figures(job, split, job.library("topocomm")), not job.no_nccl(split)
+        large = job.explain(split.groups[0], LARGE_ALL_REDUCE) if split.per_stage > 1 else None
+        return {
+            "count": len(split.gpus),
+            "gpus": list(split.gpus),
+            "tensor_parallel": split.per_stage if self._workload.is_inference else 1,
+            "pipeline_stages": split.stages,
+            **own,
+            "expected_gb_per_s": large and large.gb_per_s,
+            "uses_measured_times": any(each.time.origin != "modelled" for each in job.explained(split)),
+            "nccl": self._figures(job, split, job.library("nccl")) if has_nccl else None,
+            "nccl_tuned": self._figures(job, split, job.library("tuned")) if has_nccl else None,
+        }
 
-        def expected(*call: Any) -> Explanation:
-            if (subject := Subject(*call)) not in calls:
-                calls[subject] = Explanation(forecast, subject)
-            return calls[subject]
+    def _by_algorithm(self, job: JobForecast, split: Split, algorithms: Sequence[str]) -> list[Figures]:
+        gpus = {"count": len(split.gpus), "gpus": list(split.gpus)}
+        return [gpus | {"algorithm": each} | self._figures(job, split, job.algorithm(each)) for each in algorithms]
 
-        @cache
-        def modelled(algorithm: str, collective: Collective, nbytes: int) -> float:
-            return forecast.programs.chooser.plan(algorithm, demand_of(machine, collective), nbytes).seconds or 0
+    def _gains(self, job: JobForecast, split: Split) -> verdict.Gains:
+        at_worst = job.steps(split, self._baseline.alone(self._today, at_worst=True) or self.alone, at_worst=True)
+        return verdict.Gains.of([job.steps(split, self.alone)], [at_worst])
 
-        gpus, large = {"count": len(machine.gpus), "gpus": list(machine.gpus)}, Explanation(forecast, LARGE_ALL_REDUCE)
-        auto = self._figures(machine, lambda *call: expected(*call).time.seconds)
-        nccl = large.nccl and self._figures(
-            machine, lambda *call: time.seconds if (time := expected(*call).nccl) else 0
-        )
-        is_measured = any(each.time.origin != "modelled" for each in calls.values())
-        found.expected.append(
-            gpus | auto | {"expected_gb_per_s": large.gb_per_s, "uses_measured_times": is_measured, "nccl": nccl}
-        )
-        found.rows += [
-            gpus | {"algorithm": each} | self._figures(machine, partial(modelled, each)) for each in algorithms
-        ]
-        found.large_all_reduce, found.calls = large, list(calls.values())
+    def _main_doubt(self, job: JobForecast, split: Split) -> verdict.Doubt | None:
+        def gain_of(other: JobForecast) -> float | None:
+            # What the user has timed stays as it is, whatever the machine turns out to be.
+            if not (alone := self._baseline.alone(other) if is_todays else self.alone):
+                return None
+            return (steps := other.steps(split, alone)).nccl / steps.topocomm
 
-    def _figures(self, machine: Topology, seconds: CallTime) -> dict[str, Any]:
-        step = self.workload.step(count := len(machine.gpus), self.alone, seconds)
+        is_todays, used = job is self._today and split == self._baseline.split, job.machine.select(split.gpus)
+        return verdict.main_doubt(used, lambda other: gain_of(self._on(other)), gain_of(job) or 1, "for this job")
+
+    def _figures(self, job: JobForecast, split: Split, timing: Timing) -> Figures:
+        step, count, workload = job.step(split, self.alone, timing), split.per_stage, self._workload
+        tokens = self._tokens and self._tokens * (1 if workload.is_inference else count)
         return {
             "step_ms": round(step.seconds * 1e3, 3),
             "communication_ms": round(step.communication_seconds * 1e3, 3),
-            "idle": round(1 - self.workload.computing(count, self.alone) / step.seconds, 4),
-            "speedup": round(self.workload.speedup(count, self.alone, step.seconds), 3),
+            "idle": round(1 - workload.computing(len(split.gpus), self.alone) / step.seconds, 4),
+            "speedup": round(workload.speedup(count, self.alone, step.seconds), 3),
+            "tokens_per_second": tokens and float(f"{tokens / step.seconds:.6g}"),
         }
-
-
-def report(
-    document: dict[str, Any], machine: Topology, after: Speedups, before: Speedups | None
-) -> Iterator[RenderableType]:
-    size = f"{format_size(document['gradient_bytes'])} of gradients"
-    size = counted(document["tokens"], "token") if document["tokens"] else size
-    yield printable(
-        f"{document['model'] or 'Your model'} on {machine.name}, {_WORKLOADS[document['workload']]}: {size}, and "
-        f"{document['step_ms']:g} ms a step on one GPU"
-    )
-    assert after.large_all_reduce is not None
-    most = after.expected[-1]
-    gpus = counted(most["count"], "GPU") + ", after the change" * bool(before)
-    yield f"{gpus}. {verdict.headline(after.large_all_reduce)}"
-    if most["count"] < len(machine.gpus):
-        yield f"It cannot use all {len(machine.gpus)} GPUs, as their number must divide the model's heads."
-    yield from _conclusion(most, after.calls)
-    basis = " from measured calls" * any(each["uses_measured_times"] for each in after.expected)
-    yield f"\nModelled{basis}: the speed-up over one GPU, and the share of each step that the GPUs are idle.\n"
-    earlier = {each["count"]: each for each in before.expected} if before else {}
-    yield output.table(
-        [
-            "GPUs",
-            "Best set" + " after" * bool(before),
-            *(["Before", "After"] if before else ["topocomm"]),
-            "NCCL" + " after" * bool(before),
-        ],
-        (
-            [*_set_of(each), *[_cell(earlier.get(each["count"]))] * bool(before), _cell(each), _cell(each["nccl"])]
-            for each in after.expected
-        ),
-    )
-    if before:
-        was, now = (max([1, *(each["speedup"] for each in outcome.expected)]) for outcome in (before, after))
-        yield f"\nThe change takes the best speed-up from {was:.2f}x to {now:.2f}x."
-    yield "\nThe same by the model alone, with one algorithm for every call:\n"
-    lines = [list(rows) for _, rows in groupby(after.rows, lambda row: row["count"])]
-    headings = ["GPUs", *(each["algorithm"] for each in lines[0])]
-    yield output.table(headings, ([str(line[0]["count"]), *map(_cell, line)] for line in lines))
-    yield from terminal.section("Warnings", list(layout_of(machine).warnings))
-    yield from terminal.assumptions(layout_of(machine))
-
-
-def _conclusion(row: dict[str, Any], calls: Sequence[Explanation]) -> Iterator[str]:
-    exposed = row["step_ms"] * row["idle"]
-    yield (
-        f"A step takes {row['step_ms']:.1f} ms. Collectives run for {row['communication_ms']:.1f} ms of it, and the "
-        f"GPUs wait {exposed:.1f} ms for them."
-    )
-    if row["nccl"]:
-        gain, with_nccl = row["nccl"]["step_ms"] / row["step_ms"], f"With NCCL it takes {row['nccl']['step_ms']:.1f} ms"
-        yield f"{with_nccl}, so topocomm " + (
-            f"makes this job {gain:.2f} times as fast." if gain >= CLEAR_GAIN else "will not help this job much."
-        )
-        yield from verdict.caveat(calls if gain >= CLEAR_GAIN else ())
-
-
-def _set_of(row: dict[str, Any]) -> list[str]:
-    return [str(row["count"]), ranges(row["gpus"])]
-
-
-def _cell(row: dict[str, Any] | None) -> str:
-    return f"{row['speedup']:.2f}x {row['idle']:4.0%}" if row else "-"

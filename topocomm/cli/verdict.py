@@ -1,6 +1,7 @@
 """Whether topocomm will help: the lines that `plan` opens with, and the figure that `pick` and `predict` lead with."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from rich.console import RenderableType
 
@@ -14,16 +15,18 @@ from topocomm.health.verdicts import OK, Outcome, Verdict
 from topocomm.prediction.chooser import LARGE_BYTES
 from topocomm.text import format_size, format_time, listing
 from topocomm.topology import link_faults
-from topocomm.topology.layout import Medium, Origin
+from topocomm.topology.alternatives import Alternative, alternatives
+from topocomm.topology.drawing import captions
+from topocomm.topology.layout import Origin
 from topocomm.topology.machine import Topology, graph_of, layout_of
 from topocomm.tuning import results
-from topocomm.tuning.explanation import Explanation
+from topocomm.tuning.explanation import Explanation, Seconds
 from topocomm.tuning.forecast import forecast
 from topocomm.tuning.selector import CLEAR_GAIN, Paths, Selector
 
 SIZES = (16 << 10, 1 << 20, 32 << 20, LARGE_BYTES)
 _ORIGINS = {"scaled": "scaled from a measured size"}
-_LINKS = {Medium.SOCKET: "the link between the sockets", Medium.MEMORY: "host memory"}
+_LEAST_CHANGE = 0.01
 
 
 def forecast_for(machine: Topology, is_live: bool, deterministic: bool = False, wire: str | None = None) -> Selector:
@@ -53,49 +56,119 @@ def headline(expected: Explanation, collective: str = Collective.ALL_REDUCE) -> 
     )
 
 
-def report(by_size: Sequence[Explanation], no_nccl: str | None) -> Iterator[RenderableType]:
-    yield f"NCCL will not be used: {no_nccl}." if no_nccl else conclusion(by_size)
-    yield from caveat(by_size)
-    yield from _share_of_settings(by_size)
+def report(by_size: Sequence[Explanation], no_nccl: str | None, doubt: "Doubt | None") -> Iterator[RenderableType]:
+    if no_nccl:
+        yield f"NCCL will not be used: {no_nccl}."
+    else:
+        yield from Gains.of_calls(by_size).sentences(by_size)
+        for text, sizes in _exceptions(by_size).items():
+            if 0 < len(sizes) < len(by_size):
+                yield f"At {listing(format_size(each.nbytes) for each in sizes)}, {text}."
+    yield from [str(doubt)] if doubt else []
     yield ""
-    headings = ["Size", "topocomm", "NCCL", "NCCL tuned", "Gain", "Times are", "Expected choice"]
+    headings = ["Size", "topocomm", "NCCL", "NCCL tuned", "Over NCCL", "Over tuned", "Times are", "Expected choice"]
     yield output.table(headings, map(_row, by_size))
 
 
-def conclusion(by_size: Sequence[Explanation]) -> str:
-    if not (gains := [each.speed_up for each in by_size if each.helps and each.speed_up]):
-        return "topocomm will not help here: NCCL is about as fast, or faster."
-    others = listing((format_size(each.nbytes) for each in by_size if not each.helps), "or")
-    origins = {time.origin == "modelled" for each in by_size if each.helps for time in (each.time, each.nccl) if time}
-    origin = "partly measured" if len(origins) > 1 else "modelled" if True in origins else "from measured times"
-    gain = f"topocomm is {_range(gains)} times as fast as NCCL ({origin})"
-    return gain + f", but will not help at {others}" * bool(others) + "."
+def _exceptions(by_size: Sequence[Explanation]) -> dict[str, list[Explanation]]:
+    level = [each for each in by_size if (times := each.seconds()).tuned < CLEAR_GAIN * times.topocomm]
+    return {
+        "it will not help": [each for each in level if not each.helps],
+        "NCCL's settings are the whole gain": [each for each in level if each.helps and len(level) < len(by_size)],
+    }
 
 
-def _share_of_settings(by_size: Sequence[Explanation]) -> Iterator[str]:
-    times = [(each.nccl, each.tuned) for each in by_size if each.nccl and each.tuned]
-    if (gains := [usual.seconds / tuned.seconds for usual, tuned in times]) and max(gains) >= CLEAR_GAIN:
-        settings = times[0][1].candidate.variant
-        yield f"That is over NCCL's defaults. topocomm sets {settings}, which alone gives {_range(gains)} times."
-        yield "The table's gains are over NCCL with that setting."
+class Gains(NamedTuple):
+    """The least and the most speed-up. The most is the model's, and the least allows for the model's known errors."""
+
+    over_nccl: tuple[float, float]
+    over_tuned: tuple[float, float]
+
+    @classmethod
+    def of(cls, modelled: Sequence[Seconds], at_worst: Sequence[Seconds]) -> "Gains":
+        def span(rival: str) -> tuple[float, float]:
+            likely, worst = ([getattr(each, rival) / each.topocomm for each in one] for one in (modelled, at_worst))
+            return min(likely + worst), max(likely)
+
+        return cls(span("nccl"), span("tuned"))
+
+    @classmethod
+    def of_calls(cls, calls: Sequence[Explanation]) -> "Gains":
+        return cls.of([each.seconds() for each in calls], [each.seconds(at_worst=True) for each in calls])
+
+    @property
+    def are_all_from_settings(self) -> bool:
+        return self.over_tuned[1] < CLEAR_GAIN <= self.over_nccl[1]
+
+    def to_dict(self) -> dict[str, Any]:
+        spans = {"over_nccl": self.over_nccl, "over_tuned_nccl": self.over_tuned}
+        rounded = {name: [round(each, 3) for each in span] for name, span in spans.items()}
+        return rounded | {"settings_are_the_whole_gain": self.are_all_from_settings}
+
+    def sentences(self, calls: Sequence[Explanation], claim: str = "topocomm is") -> Iterator[str]:
+        origins = {time.origin == "modelled" for each in calls for time in (each.time, each.nccl) if time}
+        origin = "partly measured" if len(origins) > 1 else "from measured times" if False in origins else "modelled"
+        if self.over_nccl[1] < CLEAR_GAIN:
+            yield f"topocomm will not help here: NCCL with its defaults is about as fast ({origin})."
+            return
+        yield f"{claim} {_range(self.over_nccl)} times as fast as NCCL with its defaults ({origin})."
+        settings = next((each.tuned.candidate.variant for each in calls if each.tuned), "")
+        if self.are_all_from_settings:
+            yield f"NCCL's settings are the whole gain. `topocomm env --nccl-only` gives any program {settings}."
+        elif settings:
+            yield f"Against NCCL tuned with {settings}, it is {_range(self.over_tuned)} times as fast."
+        else:
+            yield "The same holds against tuned NCCL, as no setting is known to help it here."
+        if True in origins:
+            yield "The top of a range is the model's figure, and the bottom allows for the model's known errors."
 
 
-def caveat(explanations: Sequence[Explanation]) -> Iterator[str]:
-    links = (link for each in explanations if each.helps for link in each.assumed_links)
-    if kinds := dict.fromkeys(_LINKS.get(each.medium, each.medium.label) for each in links):
-        yield f"That gain rests on an assumed rate for {listing(kinds)}. Run `topocomm tune` there to measure it."
+class Doubt(NamedTuple):
+    """An assumption, with the gain over NCCL's defaults if it holds and if it does not."""
+
+    alternative: Alternative
+    gain: float
+    gain_instead: float
+    of_what: str
+
+    def to_dict(self) -> dict[str, Any]:
+        gains = {"gain": round(self.gain, 3), "gain_otherwise": round(self.gain_instead, 3)}
+        return {"subject": self.alternative.subject, "text": str(self), **gains}
+
+    def __str__(self) -> str:
+        subject, assumed, instead, _ = self.alternative
+        flag = f"Set it with --{subject.replace('_', '-')}."
+        return (
+            f"The assumption that matters most is that {assumed}. {instead[0].upper()}{instead[1:]}, the model's gain "
+            f"{self.of_what} is {self.gain_instead:.2f} in place of {self.gain:.2f}. "
+            f"{flag if subject in captions.FLAGGED else 'Run `topocomm tune` there to measure the gain.'}"
+        )
+
+
+def main_doubt(
+    machine: Topology, gain_on: Callable[[Topology], float | None], gain: float, of_what: str
+) -> Doubt | None:
+    """That which would take the most from a clear gain, or failing that move it the most. None if none would."""
+    doubts = [
+        Doubt(each, gain, other, of_what)
+        for each in alternatives(machine)
+        if (other := gain_on(each.machine)) and abs(other - gain) >= _LEAST_CHANGE
+    ]
+    losses = [each for each in doubts if gain >= CLEAR_GAIN * each.gain_instead]
+    return max(losses or doubts, key=lambda each: round(abs(each.gain_instead - gain), 3), default=None)
 
 
 def _range(gains: Sequence[float]) -> str:
-    return " to ".join(dict.fromkeys(f"{each:.2f}" for each in (min(gains), max(gains))))
+    return " to ".join(dict.fromkeys(f"{each:.2f}" for each in gains))
 
 
 def _row(expected: Explanation) -> list[str]:
-    times, gain = (expected.own, expected.nccl, expected.tuned), expected.gain_over(expected.tuned)
+    times = (expected.own, expected.nccl, expected.tuned)
+    gains = Gains.of_calls([expected]) if expected.nccl else None
     return [
         format_size(expected.nbytes),
         *(format_time(each.seconds) if each else "-" for each in times),
-        f"{gain:.2f}x" if gain else "-",
+        *(map(_range, gains) if gains else "--"),
         " / ".join(dict.fromkeys(each.origin for each in times if each)),
         "NCCL" if expected.choice.is_nccl else str(expected.choice),
     ]

@@ -23,12 +23,14 @@ class Bucket(NamedTuple):
     ready: float
 
 
-def tensors_of(network: str, itemsize: int = 4, also: Sequence[str] = ()) -> list[Tensor]:
-    """`also` names the further models that the caller knows, for the error."""
-    names = {name.replace("-", ""): name for name in NETWORKS}
-    if (name := names.get(network.lower().replace("-", "").replace("_", ""))) is None:
-        raise ArgumentError(f"The model {network!r} is not known. Choose {listing([*NETWORKS, *also], 'or')}.")
+def tensors_of(network: str, itemsize: int = 4) -> list[Tensor]:
+    if (name := network_named(network)) is None:
+        raise ArgumentError(f"The model {network!r} is not known. Choose {listing(NETWORKS, 'or')}.")
     return [Tensor(each.elements * itemsize, each.work) for each in NETWORKS[name]()]
+
+
+def network_named(given: str) -> str | None:
+    return {name.replace("-", ""): name for name in NETWORKS}.get(given.lower().replace("-", "").replace("_", ""))
 
 
 def buckets(tensors: Sequence[Tensor], bucket_bytes: int, overlap: bool) -> list[Bucket]:

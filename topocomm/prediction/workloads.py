@@ -2,45 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from topocomm.collectives import Collective
 from topocomm.prediction import training
-from topocomm.prediction.training import BACKWARD_SHARE, Bucket, StepTime, Tensor
+from topocomm.prediction.language_models import LanguageModel
+from topocomm.prediction.training import BACKWARD_SHARE, Bucket, StepTime
 
 # The seconds of a collective of this many bytes.
 CallTime = Callable[[Collective, int], float]
 
 
-@dataclass(frozen=True)
-class LanguageModel:
-    """A decoder with gated feed-forward layers, whose output layer is not its embedding."""
-
-    layers: int
-    width: int
-    inner_width: int
-    heads: int
-    vocabulary: int
-
-    @property
-    def layer_tensors(self) -> list[int]:
-        return [*[self.width**2] * 4, *[self.width * self.inner_width] * 3, *[self.width] * 2]
-
-    @property
-    def outer_tensors(self) -> list[int]:
-        """The embedding, the last norm and the output layer."""
-        return [self.vocabulary * self.width, self.width, self.vocabulary * self.width]
-
-    def tensors(self, itemsize: int) -> list[Tensor]:
-        embedding, *last = self.outer_tensors
-        others = [*self.layer_tensors * self.layers, *last]
-        return [Tensor(embedding * itemsize, 0), *(Tensor(each * itemsize, each) for each in others)]
-
-
-LLAMA_7B = LanguageModel(layers=32, width=4096, inner_width=11008, heads=32, vocabulary=32000)
-
-
 class Workload(Protocol):
+    is_inference: ClassVar[bool]
+
     def fits(self, gpus: int) -> bool: ...
 
     def step(self, gpus: int, alone: float, seconds: CallTime) -> StepTime: ...
@@ -53,6 +28,8 @@ class Workload(Protocol):
 
 class _Training:
     """Each GPU has a batch of its own, so more GPUs do more in a step."""
+
+    is_inference: ClassVar[bool] = False
 
     def fits(self, gpus: int) -> bool:
         return True
@@ -85,10 +62,10 @@ class FullySharded(_Training):
 
     def step(self, gpus: int, alone: float, seconds: CallTime) -> StepTime:
         (gather, outer_gather), (scatter, outer_scatter) = (
-            [seconds(each, sum(part) * self.itemsize) for part in (self.model.layer_tensors, self.model.outer_tensors)]
+            [seconds(each, part * self.itemsize) for part in (self.model.layer_parameters, self.model.outer_parameters)]
             for each in (Collective.ALL_GATHER, Collective.REDUCE_SCATTER)
         )
-        layers = self.model.layers
+        layers = len(self.model.layers)
         busy = outer_gather + outer_scatter + layers * (2 * gather + scatter)
         if not self.overlaps:
             return StepTime(alone + busy, busy)
@@ -108,23 +85,28 @@ class FullySharded(_Training):
 
 
 @dataclass(frozen=True)
-class TensorParallel:
-    """Inference: the GPUs split each layer, and wait for two all-reduces in it, and for one after the embedding.
+class Inference:
+    """Tensor parallelism: the GPUs split each layer, and wait for two all-reduces in it and one at the start.
 
     The step has `tokens`, and ends by gathering the logits of `sampled` of them.
     """
 
+    is_inference: ClassVar[bool] = True
     model: LanguageModel
     itemsize: int
     tokens: int
     sampled: int
 
+    @property
+    def activation_bytes(self) -> int:
+        return self.tokens * self.model.width * self.itemsize
+
     def fits(self, gpus: int) -> bool:
-        return self.model.heads % gpus == 0
+        return self.model.allows(gpus)
 
     def step(self, gpus: int, alone: float, seconds: CallTime) -> StepTime:
         model = self.model
-        busy = (2 * model.layers + 1) * seconds(Collective.ALL_REDUCE, self.tokens * model.width * self.itemsize)
+        busy = (2 * len(model.layers) + 1) * seconds(Collective.ALL_REDUCE, self.activation_bytes)
         busy += seconds(Collective.ALL_GATHER, self.sampled * model.vocabulary * self.itemsize)
         return StepTime(self.computing(gpus, alone) + busy, busy)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from topocomm.planning.plan import Plan, gb_per_s
 from topocomm.prediction.costs import GpuCosts
+from topocomm.prediction.known_errors import worst_errors
 from topocomm.runtime.executor import HOST
 from topocomm.text import format_size, format_time, printable
 from topocomm.topology.layout import Link, Origin
@@ -26,6 +27,14 @@ class Time(NamedTuple):
 
     def __str__(self) -> str:
         return f"{format_time(self.seconds)} ({self.origin})"
+
+
+class Seconds(NamedTuple):
+    """With topocomm switched on, with NCCL's defaults, and with NCCL tuned."""
+
+    topocomm: float
+    nccl: float
+    tuned: float
 
 
 class Explanation:
@@ -60,6 +69,18 @@ class Explanation:
         found = self.tuned if self.choice.is_nccl else self.own
         assert found is not None
         return found
+
+    def seconds(self, at_worst: bool = False) -> Seconds:
+        """`at_worst`, each modelled time is as wrong in topocomm's favour as the model has been seen to be."""
+        if not self.nccl or not self.tuned:
+            return Seconds(*[self.time.seconds] * 3)
+        if not at_worst:
+            return Seconds(self.time.seconds, self.nccl.seconds, self.tuned.seconds)
+        errors = worst_errors(self._selector.programs.chooser.planner.topology, self.nbytes)
+        tuned = self.tuned.seconds / (errors.nccl if self.tuned.origin == "modelled" else 1)
+        own = self.time.seconds / (errors.own if self.time.origin == "modelled" else 1)
+        # Some versions of NCCL find the better routes by themselves. A job leaves a call to NCCL if that is faster.
+        return Seconds(min(own, tuned), tuned if self.nccl.origin == "modelled" else self.nccl.seconds, tuned)
 
     @property
     def gb_per_s(self) -> float | None:
