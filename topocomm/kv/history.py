@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from topocomm.documents import Field
+from topocomm.errors import ArgumentError
 
 # Those of workers' set-up are kept apart, so that no number of later calls can push them out.
 MOST_SET_UP_CALLS, _MOST_LATER_CALLS = 250_000, 4096
@@ -44,6 +45,15 @@ class History:
             self._by_name[name].append(made)
         if len(calls) > most:
             self._forget(calls.popleft())
+
+    def check_room(self, call: NamedCall | None) -> None:
+        """Refuses a new call of a set-up that would push out one of the same run, which a restart would then repeat."""
+        is_full = len(self._set_up) >= MOST_SET_UP_CALLS
+        if call and call.matches and is_full and self._set_up[0][1].run == call.run and not self.repeated_by(call):
+            raise ArgumentError(
+                f"The workers have made {MOST_SET_UP_CALLS:,} calls before their first pushes, which is the most that "
+                "a restart can skip. Set more rows in each call, or end the set-up with store.push([], [])."
+            )
 
     def repeated_by(self, call: NamedCall | None) -> int | None:
         """The version of the call that this one repeats."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from topocomm.kv.catalogue import Change
 from topocomm.kv.checkpoint import Manifest
-from topocomm.kv.history import MOST_SET_UP_CALLS, History, NamedCall
+from topocomm.kv.history import History, NamedCall
 from topocomm.kv.keys import Array, Edit, Key
 from topocomm.kv.loading import Contents
 
@@ -22,19 +22,19 @@ class SetUp:
 
     def __init__(self, store: str, run: str, attempt: int, rank: int) -> None:
         self._store, self._run, self._attempt, self._rank = store, run, f"{store}/{run}/{attempt}", rank
-        self.signature, self._calls_left = f"{self._attempt}/{secrets.token_hex(8)}", MOST_SET_UP_CALLS
+        self.signature, self._has_ended = f"{self._attempt}/{secrets.token_hex(8)}", False
         # The catalogue's version after this worker's last setting or load. A call can only repeat a later one.
         self.version = 0
         # Rows are written anew after any of these has changed: the load, the table's deletion, the same rows' values.
         self._last_load, self._last_deletion, self._last_values = 0, dict[Key, str](), dict[str, str]()
 
     def end(self) -> None:
-        self._calls_left = 0
+        self._has_ended = True
         self._last_values.clear()
 
     def of_setting(self, change: Change) -> NamedCall:
         """A resumed job may well go back to a setting that its schedule had passed. That is no repeat."""
-        names = [_digest(change, self._run), *[_digest(change)] * bool(self._calls_left)]
+        names = [_digest(change, self._run), *[_digest(change)] * (not self._has_ended)]
         return self._call(_digest(change["kind"], change.get("keys")), names, names, self.version)
 
     def of_load(self, contents: Contents, manifest: Manifest, history: History, pushes: int) -> NamedCall:
@@ -54,7 +54,7 @@ class SetUp:
 
     def is_behind_the_job(self, saved_by: str | None) -> bool:
         """Whether it is in its set-up, and that is the signature of another process of the job that still runs."""
-        return bool(self._calls_left and saved_by and saved_by.startswith(f"{self._attempt}/")) and (
+        return bool(not self._has_ended and saved_by and saved_by.startswith(f"{self._attempt}/")) and (
             saved_by != self.signature
         )
 
@@ -76,15 +76,12 @@ class SetUp:
             # A restarted worker may have drawn other random values. Another may have skipped this one's load.
             matches = [_digest(subject, values, *before), _digest(subject, self._run, self._rank, *before)]
             names = list(dict.fromkeys([*matches, _digest(subject, values, 0, "", "")]))
-        if self._calls_left:
+        if not self._has_ended:
             self._last_values[subject] = names[0]
         return self._call(subject, names, matches, 0)
 
     def _call(self, subject: str, names: list[str], matches: list[str], after: int) -> NamedCall:
-        if not self._calls_left:
-            return NamedCall(subject, self._run, names, [], after)
-        self._calls_left -= 1
-        return NamedCall(subject, self._run, names, matches, after)
+        return NamedCall(subject, self._run, names, [] if self._has_ended else matches, after)
 
 
 def _digest(*parts: Any) -> str:

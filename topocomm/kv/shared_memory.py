@@ -103,6 +103,7 @@ class SharedMemoryBackend(AsyncBackend):
         with self._writing([edit.spec], counter := self.size + self.rank, with_catalogue=bool(call)) as ((table,), _):
             if self.catalogue.history.repeated_by(call):
                 return None
+            self.catalogue.history.check_room(call)
             if edit.kind == "set":
                 journal.begin(table, table.rows_of(edit.ids, create=True), (VALUES, LAST_PUSH), self._writes, counter)
             removed = table.edit(edit)
@@ -117,6 +118,7 @@ class SharedMemoryBackend(AsyncBackend):
         with self._locked(None if kind in ("replace", "states") else [], with_catalogue=True):
             if repeated := self.catalogue.history.repeated_by(call):
                 return repeated, False
+            self.catalogue.history.check_room(call)
             last_old_span = self._allocated.span
             if kind == "replace":
                 # The new tables go beside the old, so that a worker that is killed in here changes nothing.

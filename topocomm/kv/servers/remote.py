@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from topocomm.bootstrap.shared_segment import wait_until
 from topocomm.errors import CollectiveTimeoutError
 from topocomm.kv import checkpoint, values
 from topocomm.kv.asynchronous import AsyncBackend, after_the_push
@@ -43,6 +44,7 @@ class RemoteBackend(AsyncBackend):
             dict[int, Array](),
         )
         self._last_split: tuple[Array, list[tuple[Array, Array | None]]] = np.empty((), ID), []
+        self._is_evaluator = cluster.is_evaluator
         super().__init__(self._session.member, staleness, timeout, deterministic)
 
     @property
@@ -57,6 +59,16 @@ class RemoteBackend(AsyncBackend):
     def refresh(self) -> None:
         self._session.recover()
         self._session.ask_one(0, {"op": "nothing"})
+
+    def add(self, made: Sequence[tuple[Spec, Any]]) -> None:
+        def missing() -> list[Spec]:
+            self.refresh()
+            return [spec for spec, _ in made if spec.key not in self.catalogue.specs]
+
+        if self._is_evaluator:
+            # Or the workers would start from its values.
+            wait_until(lambda: not missing(), self._timeout, lambda: "The workers did not init the evaluator's keys")
+        super().add(made)
 
     def _edit(self, edit: Edit, call: NamedCall | None) -> int | None:
         def attempt() -> int | None:

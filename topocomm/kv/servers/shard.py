@@ -215,8 +215,10 @@ class Shard:
         worker = self.roster.workers[request.who]
         if worker.last_change[0] == number:
             return Message({"at": worker.last_change[1], "is_new": True})
-        if repeated := self.catalogue.history.repeated_by(field["change"]["call"].optional(NamedCall.parse)):
+        if repeated := self.catalogue.history.repeated_by(call := field["change"]["call"].optional(NamedCall.parse)):
             return Message({"at": repeated, "is_new": False})
+        if self.record:
+            self.catalogue.history.check_room(call)
         if field["change"]["history"].value is not None:
             field["change"]["history"].refuse("null")
         change = self.catalogue.next(field["change"].value)
@@ -269,6 +271,8 @@ class Shard:
             writes = requests.writes_in(field["writes"], request.arrays, self._tables)
             if self.record and len(writes) < len(field["writes"].value or ()):
                 raise self._missing(field)
+            for each in writes if self.record else ():
+                self._edits.check_room(each.call)
             new_rows = self._reserver().for_writes(writes, self.catalogue.rules)
             self._record(request)
             if is_owed:
