@@ -1,40 +1,27 @@
-"""The modelled time of an all-reduce beside NCCL's, and how much of its top speed it has at DDP's 25 MiB."""
+"""The modelled microseconds of an all-reduce: with topocomm, with NCCL's defaults, and with NCCL tuned."""
 
-import topocomm
-from topocomm.prediction.chooser import chooser_for, demand_of
-from topocomm.prediction.costs import GpuCosts
+from topocomm import Topology
+from topocomm.cli.verdict import forecast_for
+from topocomm.collectives import Collective
 from topocomm.text import format_size
 from topocomm.topology.presets import PRESETS
+from topocomm.tuning.candidates import Subject
+from topocomm.tuning.explanation import Explanation
 
-_SIZES = (16 << 10, 256 << 10, 1 << 20, 25 << 20, 256 << 20)
-_BUCKET, _LARGE = 25 << 20, 1 << 30
-_FRAGMENTS = [(0, 1, 2), (0, 1, 2, 4), (1, 4, 5, 6), (0, 1, 2, 3, 4, 5)]
-
-
-def _row(name: str, machine: topocomm.Topology) -> list[str]:
-    chooser, demand = chooser_for(machine), demand_of(machine, "all_reduce")
-
-    def seconds(algorithm: str, nbytes: int) -> float:
-        return chooser.plan(algorithm, demand, nbytes).seconds or 0
-
-    times = [f"{seconds('auto', size) * 1e6:,.0f} / {seconds('nccl', size) * 1e6:,.0f}" for size in _SIZES]
-    top, bucket = _LARGE / seconds("auto", _LARGE), seconds("auto", _BUCKET)
-    return [
-        name,
-        *times,
-        *(f"{_BUCKET / each / top:.2f}" for each in (bucket, bucket - GpuCosts.of(machine).launch_seconds)),
-    ]
+_SIZES = (16 << 10, 1 << 20, 25 << 20, 256 << 20)
+_PARTS_OF_A_DGX = ([0, 1, 2, 4], [1, 4, 5, 6])
 
 
 def main() -> None:
-    print("Microseconds, topocomm / NCCL. Every figure is modelled.\n")
-    titles = ["Machine", *map(format_size, _SIZES), "25 MiB over 1 GiB", "The same, less the launch"]
-    machines = {f"`{name}`": topocomm.Topology.load(name) for name in PRESETS}
-    dgx = machines["`dgx1-v100`"]
-    machines = {f"`dgx1-v100`, GPUs {','.join(map(str, gpus))}": dgx.select(gpus) for gpus in _FRAGMENTS} | machines
-    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+    dgx = Topology.load("dgx1-v100")
+    machines = {f"`dgx1-v100`, GPUs {','.join(map(str, gpus))}": dgx.select(gpus) for gpus in _PARTS_OF_A_DGX}
+    machines |= {f"`{name}`": Topology.load(name) for name in PRESETS}
+    print("| Machine |", " | ".join(map(format_size, _SIZES)), "|\n" + "|---" * (1 + len(_SIZES)) + "|")
     for name, machine in machines.items():
-        print(f"| {' | '.join(_row(name, machine))} |", flush=True)
+        forecast = forecast_for(machine, is_live=False)
+        calls = (Explanation(forecast, Subject(Collective.ALL_REDUCE, size)) for size in _SIZES)
+        cells = ("/".join(f"{t.seconds * 1e6:.0f}" for t in (each.own, each.nccl, each.tuned) if t) for each in calls)
+        print(f"| {name} |", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":

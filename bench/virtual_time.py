@@ -25,7 +25,7 @@ from topocomm.topology.graph import Route
 from topocomm.topology.layout import Link, Medium
 from topocomm.tuning.candidates import Subject
 
-# From docs/virtual-gpus.md.
+# From docs/developers/virtual-gpus.md.
 LAUNCH_SECONDS, TRIP_SECONDS = 3e-6, 1e-6
 _BYTES_PER_SECOND = {Medium.SOCKET: 20e9, Medium.MEMORY: 100e9}
 

@@ -134,12 +134,9 @@ def test_the_verdict_names_settings_that_are_the_whole_gain_and_the_main_assumpt
     prefill = ("--model", saved(LLAMA_70B), "--workload", "prefill", "--tokens-per-second", 2000)
     assert "NCCL's settings are the whole gain" in succeeded(command("predict", "bridged-pairs", *prefill[:-1], 6000))
     (pasted := tmp_path / "pasted.txt").write_text(matrix_text([[0] * 4] * 4).replace("SYS", "PHB"))
-    found = predicted(*prefill, "--gpu-model", "rtx3090", machine=pasted)
-    assert (found["main_assumption"]["subject"], found["verdict"]["settings_are_the_whole_gain"]) == (
-        "pcie_width",
-        False,
-    )
-    narrow = predicted(*prefill[:-1], 1000, "--gpu-model", "rtx3090", "--pcie-width", "8,8,4,4", machine=pasted)
+    cards = (*prefill[:-2], "--step-ms", 1500, "--gpu-model", "rtx3090")
+    found, narrow = (predicted(*cards, *more, machine=pasted) for more in ((), ("--pcie-width", "8,8,4,4")))
+    assert found["main_assumption"]["subject"] == "pcie_width"
     assert narrow["verdict"]["over_nccl"][1] < 1.05 < found["verdict"]["over_nccl"][1]
 
 

@@ -21,6 +21,8 @@ def blocks(page):
 def output_of(language, text):
     shell = f"import os; os.execvp('bash', ['bash', '-ec', {'exec 2>&1; ' + text!r}])"
     variables = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "COLUMNS": "120"}
+    # As a user has it.
+    variables |= {"TOPOCOMM_TUNE_BUDGET": ""}
     # Other tests run torch at the same time.
     variables |= {"PET_MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     program = text if language == "python" else shell
@@ -29,9 +31,13 @@ def output_of(language, text):
 
 def test_the_readme():
     found = blocks("README.md")
-    assert [language for language, _ in found] == ["sh", "python", "sh"]
+    assert [language for language, _ in found] == ["sh", "sh", "python"]
     first, _, _ = (output_of(*each) for each in found)
-    assert ("as fast as NCCL" in first, "It runs the collectives" in first) == (True, True)
+    assert not [
+        each
+        for each in ("as fast as NCCL", "OK: no", "Summary of calls", "It runs the collectives")
+        if each not in first
+    ]
 
 
 def pattern_of(shown, has_exact_figures):
@@ -42,13 +48,11 @@ def pattern_of(shown, has_exact_figures):
     )
 
 
-@pytest.mark.full
-@pytest.mark.timeout(600)
 def test_the_walkthrough_gives_the_output_that_it_shows():
     steps = [
         each.split("\n", 1) for _, text in blocks("docs/walkthrough.md") for each in f"\n{text}"[:-1].split("\n$ ")[1:]
     ]
-    assert len(steps) == 9
+    assert len(steps) == 7
     for command, shown in steps:
         printed, is_modelled = output_of("sh", command), "bridged_pairs.txt" in command
         assert re.search(pattern_of(shown, is_modelled), printed, re.DOTALL), f"{command}\n{printed}"

@@ -10,7 +10,7 @@ from tests.support.commands import ROOT
 from topocomm import cli, kv
 from topocomm.kv import nn
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SECTIONS = dict(re.findall(r"^#+ (.*)\n((?:(?!#).*\n)*)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE))
 
 

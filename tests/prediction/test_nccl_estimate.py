@@ -6,7 +6,7 @@ from bench.nccl_model import LAUNCH_US_PER_GPU
 DGX = topocomm.Topology.load("dgx1-v100")
 
 
-# Microseconds in published runs of nccl-tests' all_reduce_perf; docs/model.md credits them.
+# Microseconds in published runs of nccl-tests' all_reduce_perf; docs/developers/costs.md credits them.
 @pytest.mark.parametrize(
     ("preset", "gpus", "mib", "published"),
     [

@@ -1,6 +1,6 @@
 """Virtual GPUs: real CuPy, NVRTC and pynvml over stand-in libraries that check how CUDA is used.
 
-The manual is docs/virtual-gpus.md.
+The manual is docs/developers/virtual-gpus.md.
 """
 
 from .errors import VgpuError

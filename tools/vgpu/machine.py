@@ -13,7 +13,7 @@ _PRESETS = Path(__file__).with_name("machines")
 
 @dataclass
 class Gpu:
-    """One GPU and its slot. Each field is a key of the file; docs/virtual-gpus.md explains them."""
+    """One GPU and its slot. Each field is a key of the file; docs/developers/virtual-gpus.md explains them."""
 
     name: str
     bus_id: str

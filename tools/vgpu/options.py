@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Options:
-    """Each field is a flag of the launcher; docs/virtual-gpus.md explains them."""
+    """Each field is a flag of the launcher, whose `--help` explains it."""
 
     shuffle: bool = False
     seed: int = 0

@@ -26,7 +26,7 @@ from topocomm.tuning.selector import CLEAR_GAIN, Paths, Selector
 
 SIZES = (16 << 10, 1 << 20, 32 << 20, LARGE_BYTES)
 _ORIGINS = {"scaled": "scaled from a measured size"}
-_LEAST_CHANGE = 0.01
+_LEAST_CHANGE, _NEGLIGIBLE_SHARE = 0.01, 0.1
 
 
 def forecast_for(machine: Topology, is_live: bool, deterministic: bool = False, wire: str | None = None) -> Selector:
@@ -71,10 +71,11 @@ def report(by_size: Sequence[Explanation], no_nccl: str | None, doubt: "Doubt | 
 
 
 def _exceptions(by_size: Sequence[Explanation]) -> dict[str, list[Explanation]]:
-    level = [each for each in by_size if (times := each.seconds()).tuned < CLEAR_GAIN * times.topocomm]
     return {
-        "it will not help": [each for each in level if not each.helps],
-        "NCCL's settings are the whole gain": [each for each in level if each.helps and len(level) < len(by_size)],
+        "it will not help": [each for each in by_size if not each.helps],
+        "NCCL's settings are the whole gain": [
+            each for each in by_size if Gains.of_calls([each]).are_all_from_settings
+        ],
     }
 
 
@@ -98,7 +99,7 @@ class Gains(NamedTuple):
 
     @property
     def are_all_from_settings(self) -> bool:
-        return self.over_tuned[1] < CLEAR_GAIN <= self.over_nccl[1]
+        return self.over_nccl[1] >= CLEAR_GAIN and self.over_tuned[1] - 1 <= _NEGLIGIBLE_SHARE * (self.over_nccl[1] - 1)
 
     def to_dict(self) -> dict[str, Any]:
         spans = {"over_nccl": self.over_nccl, "over_tuned_nccl": self.over_tuned}
@@ -154,8 +155,10 @@ def main_doubt(
         for each in alternatives(machine)
         if (other := gain_on(each.machine)) and abs(other - gain) >= _LEAST_CHANGE
     ]
-    losses = [each for each in doubts if gain >= CLEAR_GAIN * each.gain_instead]
-    return max(losses or doubts, key=lambda each: round(abs(each.gain_instead - gain), 3), default=None)
+    if losses := [each for each in doubts if gain >= CLEAR_GAIN * each.gain_instead]:
+        # Of those that would leave no clear gain, the first is the easiest to find out.
+        return min(losses, key=lambda each: max(each.gain_instead, CLEAR_GAIN))
+    return max(doubts, key=lambda each: abs(each.gain_instead - gain), default=None)
 
 
 def _range(gains: Sequence[float]) -> str:

@@ -1,4 +1,4 @@
-"""A checkpoint: one safetensors file, replaced atomically, with a checksum. docs/store.md has the format.
+"""A checkpoint: one safetensors file, replaced atomically, with a checksum. docs/formats.md has the format.
 
 It is written here and not by the safetensors library, which needs every tensor in memory at once.
 """

@@ -1,4 +1,4 @@
-"""What real links, protocols and engines cost beyond nominal rates. docs/model.md gives each figure's source.
+"""What real links, protocols and engines cost beyond nominal rates. docs/developers/costs.md has the sources.
 
 topocomm and NCCL are charged from this one table, each with a process for each GPU.
 """

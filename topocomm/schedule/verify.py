@@ -1,6 +1,6 @@
 """Proves that a program computes its collective. It shares no code with the passes that wrote the program.
 
-Two calls never race, whatever their programs: each engine keeps them apart, as docs/design.md explains.
+Two calls never race, whatever their programs: each engine keeps them apart, as docs/developers/design.md explains.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Writes a topology as JSON. readers/saved.py reads it back, and docs/topology.md describes it."""
+"""Writes a topology as JSON. readers/saved.py reads it back, and docs/formats.md describes it."""
 
 import json
 import zlib

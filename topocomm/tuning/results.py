@@ -1,4 +1,4 @@
-"""Measured times and the choices made from them, as they are stored. docs/tuning.md describes the format."""
+"""Measured times and the choices made from them, as they are stored. docs/formats.md describes the format."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""Internal: parameter servers for `dist_async`, over Arrow Flight. docs/design.md explains the protocol.
+"""Internal: parameter servers for `dist_async`, over Arrow Flight. docs/developers/design.md has the protocol.
 
 A worker has `remote`, which shards its calls, on `session`, which makes them count once, on `channel` and `link`.
 A server has `listener`, which takes connections, and `stores`, which has a `service` for each namespace. That lets one

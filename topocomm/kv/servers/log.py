@@ -1,6 +1,6 @@
 """A store's state on a server's disk: one file with a snapshot, and then every request that has changed something.
 
-Both are made of records that the server replays. docs/servers.md has the format.
+Both are made of records that the server replays. docs/formats.md has the format.
 """
 
 import hashlib
