@@ -73,6 +73,30 @@ def test_calls_on_two_streams_follow_each_other(blocks):
     job(across_streams, 2, blocks)
 
 
+def replays_across_streams(captures_ours):
+    """The graph is captured before the other path has made any call."""
+    import cupy
+
+    comm, (captured, eager) = join(), (ours, nccls)[:: 1 if captures_ours else -1]
+    first, second, array = comm.stream, cupy.cuda.Stream(non_blocking=True), comm.array(INPUTS[comm.rank])
+    first.begin_capture()
+    captured(comm, array)
+    graph = first.end_capture()
+    steps = [lambda: graph.launch(comm.stream), lambda: eager(comm, array)]
+    for order in (steps, steps, steps[::-1]):
+        array.set(2 * INPUTS[comm.rank], first)
+        first.synchronize()
+        first.launch_host_func(lambda _: time.sleep(0.05), None)
+        for comm.stream, step in zip((first, second), order, strict=True):
+            step()
+        assert_same_bits(comm.values(array), 2 * sum(INPUTS))
+
+
+@pytest.mark.parametrize("captures_ours", [True, False])
+def test_a_replay_and_a_call_of_the_other_path_follow_each_other(captures_ours):
+    job(replays_across_streams, 2, captures_ours)
+
+
 def listed_differently():
     comms = join("first"), join("second")
     comms[1].stream = comms[0].stream

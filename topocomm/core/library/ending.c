@@ -39,13 +39,13 @@ static void leave(Rank *rank, bool is_abort) {
     Dispatcher *dispatcher = &rank->dispatcher;
     Question question = {LEAVE, .is_abort = is_abort};
     pthread_mutex_lock(&rank->lock);
+    close_stream_order(rank);
     if (dispatcher->config) {
         question.has_stopped = await_kernels(rank) && close_dispatcher(dispatcher, GRACE_NANOSECONDS);
         /* Its threads still use it. */
         if (!question.has_stopped) hold_rank(rank);
         ask(rank, &question, NULL, 0, &(Answer){0});
     }
-    close_stream_order(&rank->order);
     for (Mismatch *each; (each = dispatcher->mismatches); free(each)) dispatcher->mismatches = each->next;
     shutdown(rank->questions, SHUT_RDWR);
     pthread_mutex_unlock(&rank->lock);

@@ -21,14 +21,20 @@ int begin_captured(Captures *captures, void *stream, void *serial, State *state,
     void *graph, *wait_node;
     int status;
     TRY(driver.capture_info(stream, &status, &id, &graph, NULL, NULL));
+    Capture *capture = captures->open;
+    while (capture < captures->open + OPEN_CAPTURES && capture->id != id + 1) capture++;
+    const bool is_new = capture == captures->open + OPEN_CAPTURES;
+    if (is_new) {
+        capture = &captures->open[captures->next++ % OPEN_CAPTURES];
+        capture->id = id + 1, capture->graph = graph, capture->last_count = 0, capture->is_counted = false;
+    }
+    *found = capture;
+    if (state && !capture->is_counted) TRY(count_graph(state, graph));
+    capture->is_counted |= state != NULL;
     /* Even on the same stream. Its handle may be a new stream's, and asking for its id would end the capture. */
-    for (*found = captures->open; *found < captures->open + OPEN_CAPTURES; ++*found)
-        if ((*found)->id == id + 1) return driver.wait(stream, (*found)->end, 0);
+    if (!is_new) return driver.wait(stream, capture->end, 0);
 
-    Capture *capture = *found = &captures->open[captures->next++ % OPEN_CAPTURES];
-    capture->id = id + 1, capture->graph = graph, capture->last_count = 0;
     if (!capture->end) TRY(driver.create_event(&capture->end, CU_EVENT_DISABLE_TIMING));
-    TRY(count_graph(state, graph));
     if (!serial) return 0;
     TRY(driver.add_wait_node(&wait_node, graph, NULL, 0, serial));
     TRY(driver.add_record_node(&capture->record_node, graph, &wait_node, 1, serial));
@@ -59,12 +65,6 @@ static int delay_record(Capture *capture, void *stream) {
 int end_captured(Capture *capture, void *stream, void *serial) {
     if (serial) TRY(delay_record(capture, stream));
     return driver.record(capture->end, stream, 0);
-}
-
-int order_after_captured(Captures *captures, unsigned long long id, void *stream) {
-    for (Capture *each = captures->open; each < captures->open + OPEN_CAPTURES; each++)
-        if (each->id == id + 1) return driver.wait(stream, each->end, 0);
-    return 0;
 }
 
 void close_captures(Captures *captures) {

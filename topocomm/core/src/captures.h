@@ -16,6 +16,7 @@ typedef struct {
     void *graph;
     void *end; /* An event after the latest call. */
     void *record_node;
+    bool is_counted;
     void **last_nodes; /* The ends of the latest call. */
     size_t last_count;
     CopyStreams copies; /* A stream that has joined a capture serves nothing else until that ends. */
@@ -26,9 +27,7 @@ typedef struct {
     unsigned next;
 } Captures;
 
-/* Around the work of a call. Without `serial`, the graph gets no event nodes. */
+/* Around the work of a call. Without `serial`, the graph gets no event nodes. Without `state`, the call needs no buffers. */
 int begin_captured(Captures *captures, void *stream, void *serial, State *state, Capture **capture);
 int end_captured(Capture *capture, void *stream, void *serial);
-/* Makes a stream of that capture wait for its latest call. */
-int order_after_captured(Captures *captures, unsigned long long id, void *stream);
 void close_captures(Captures *captures);

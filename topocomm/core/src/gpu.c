@@ -252,7 +252,8 @@ bool are_graphs_running(Dispatcher *dispatcher) {
 }
 
 bool open_gpus(Dispatcher *dispatcher) {
-    if (!dispatcher->config->gpu_count) return true;
+    /* The NCCL library may have opened its one queue already, for a graph of NCCL's calls. */
+    if (!dispatcher->config->gpu_count || dispatcher->gpus) return true;
     if (!load_driver() || !(dispatcher->gpus = calloc(dispatcher->config->gpu_count, sizeof(GpuQueue)))) return false;
     Context context = save_context();
     int error = 0;
