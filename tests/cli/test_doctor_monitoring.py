@@ -75,6 +75,7 @@ def test_an_nvml_that_hangs_fails(monkeypatch):
         ("idle:2:1", (0, "ok", [])),
         ("narrow:2:4", (1, "warnings", [("narrow_slot", 2)])),
         ("narrow:2:1", (1, "warnings", [("narrow_slot", 2)])),
+        ("nvml:nvmlDeviceGetCurrPcieLinkWidth:UNKNOWN", (1, "warnings", [("nvml_error",)])),
         ("lost:1", (1, "failed", [("lost_gpu", 1)])),
     ],
 )

@@ -121,7 +121,33 @@ def test_three_cards_get_an_answer(content, counts, splits, saved):
         found = predicted(*(flags := ("--model", saved(content), "--gpus", "0-2", *timing)))
         assert found["tensor_parallel_counts"] == counts
         assert [(each["tensor_parallel"], each["pipeline_stages"]) for each in found["splits"]] == splits
-        assert "it is 3 GPUs as a pipeline" in succeeded(command("predict", "pcie-no-p2p", *flags))
+        assert "The fastest is" in succeeded(command("predict", "pcie-no-p2p", *flags))
+
+
+def test_only_prefill_gains_from_a_full_pipeline(saved):
+    flags = ("predict", "pcie-no-p2p", "--model", saved(LLAMA_70B), "--algorithm", "nccl", "--workload")
+    assert "it is 4 GPUs as a pipeline" in succeeded(command(*flags, "prefill", "--tokens-per-second", 1000))
+    decoding = succeeded(command(*flags, "decode", "--tokens-per-second", 25))
+    assert ("Full pipeline" in decoding, "The fastest is 4 GPUs with tensor" in decoding) == (False, True)
+
+
+def test_a_job_that_may_bypass_nccl_is_promised_nothing(saved):
+    flags = ("--model", saved(LLAMA_70B), "--tokens-per-second", 90)
+    least, most = predicted(*flags, machine="hgx-h100")["verdict"]["over_nccl"]
+    assert least == 1 < 1.1 < most
+    assert "their own kernels" in succeeded(command("predict", "bridged-pairs", "--gpus", "0,1", *flags))
+    assert "their own kernels" not in succeeded(command("predict", "bridged-pairs", *flags))
+
+
+def test_only_training_needs_the_sizes_of_the_layers(saved):
+    flags = ("predict", "desktop-pair", "--model", saved(QWEN_7B | {"intermediate_size": [1, 2]}), "--step-ms", 20)
+    succeeded(command(*flags))
+    assert "intermediate_size is [1, 2]" in command(*flags, "--workload", "fsdp").stderr
+
+
+def test_a_card_without_nvlink_takes_no_bridge():
+    flags = ("predict", "desktop-pair", "--gradients", "1M", "--step-ms", 1, "--bridge", "0-1", "--gpu-model")
+    assert [command(*flags, each).returncode for each in ("rtx3060", "rtx3090ti")] == [2, 0]
 
 
 def test_one_card_and_its_rate_show_what_a_second_would_bring(saved):

@@ -1,6 +1,7 @@
 """What goes wrong behind the library comes back as NCCL's errors do, or leaves the calls to NCCL."""
 
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -38,11 +39,14 @@ def disagreeing(how):
     return found
 
 
-@pytest.mark.parametrize(("how", "words"), [("size", "rank 1"), ("path", "rank 1 passed the type int32")])
+# Before rank 2 has called, the kernel of either of the others may find that the two differ.
+@pytest.mark.parametrize(
+    ("how", "words"), [("size", "rank 1|found rank 0 in a different call"), ("path", "rank 1 passed the type int32")]
+)
 def test_ranks_that_differ_are_named_and_get_no_sum(how, words):
     outcome = job(disagreeing, 3, how)
     assert [code for code, _ in outcome] == [nccl.INVALID_USAGE] * 3
-    assert words in outcome[2][1]
+    assert re.search(words, outcome[2][1])
     assert "The communicator of rank 0 has failed" in outcome.stderr
 
 

@@ -49,6 +49,11 @@ QUERIES = {
     "log prefix": each_line(lambda line: "2026-01-02 10:11:12,345 [rank0] node-7: " + line),
     "logged by two ranks": each_line(lambda line: f"0: {line}\n1: {line}"),
     "with x": QUERY.replace("16\n", "x16\n").replace(" 4\n", " 4x\n"),
+    "before another query": QUERY + f"index, name, temperature.gpu, fan.speed\n0, {NAME}, 40, 1\n1, {NAME}, 40, 0\n",
+    "two samples by bus id": "timestamp, pci.bus_id,"
+    + FIELDS.partition(",")[2]
+    + "\n"
+    + "".join(f"10:00:0{second}, 00000000:0{row[0]}:00.0{row[1:]}\n" for second in (0, 1) for row in ROWS.splitlines()),
     "nvidia-smi -q": SECTION.format(1, 4, 16) + SECTION.format(2, 3, 4),
 }
 
@@ -72,7 +77,7 @@ BAD = {
     "no header or command": (ROWS, "Line 1 may have a slot's figures"),
     "on one line": (QUERY.replace("\n", " ") + "\n", "Line 1 names PCIe fields"),
     "peer access cut off": ("GPU0 X NS\n", "line 1 is cut off"),
-    "two tables without commands": ("GPU0 X OK\nGPU1 OK X\nGPU0 X NS\nGPU1 NS X\n", "lines 1 and 3 differ"),
+    "only numbers": ("0, 4, 16\n1, 3, 4\n", "Line 1 may have a slot's figures"),
 }
 
 
@@ -92,7 +97,11 @@ def test_what_cannot_be_read_is_refused_with_its_cause(paste, message):
         ("I have 2x RTX 3090.", "--gpu-model"),
         ("Device=0 CANNOT Access Peer Device=1", "--peer-access"),
         ("NCCL_P2P_DISABLE=1", "--peer-access none"),
-        ("CUDA_VISIBLE_DEVICES=1", "--gpus"),
+        ('CUDA_VISIBLE_DEVICES="1"', "--gpus"),
+        ("GPU0 X OK\nGPU1 OK X\nGPU0 X NS\nGPU1 NS X", "lines 1 and 3 differ"),
+        ("pcie.link.gen.max\n4\n4\nLnkSta: Width x4", "--pcie-width"),
+        ("PCIe Generation\n  Max : 3", "--pcie-generation"),
+        ("I think that pcie.link.width.current is fine.", "--pcie-width"),
         ("$ nvidia-smi topo -p2p n\nGPU0 X NS\nGPU1 NS X", "is not used"),
     ],
 )
@@ -125,6 +134,18 @@ def test_a_card_has_its_own_lanes_and_that_is_no_narrow_slot(name, lanes):
     assert [each[1] for each in slots(machine)] == [lanes] * 2
     assert [each["kind"] for each in machine.to_dict()["findings"]] == ["no_nvlink", "no_peer_access"]
     assert [each[1] for each in slots(load(json.dumps(machine.to_dict()), gpu_model="a40"))] == [16] * 2
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        f"name, memory.total [MiB]\n{NAME}, 24576 MiB\n{NAME}, 24576 MiB",
+        f"index, name, utilization.gpu [%]\n0, {NAME}, 3\n1, {NAME}, 4\nThe PCIe link width is fine.",
+    ],
+)
+def test_other_queries_give_only_names(names):
+    document = (machine := load(f"{names}\n{PAIR}")).to_dict()
+    assert ([gpu["name"] for gpu in document["gpus"]], slots(machine)) == ([NAME] * 2, [(4, 16)] * 2)
 
 
 def test_python_takes_widths_too():

@@ -91,14 +91,14 @@ def _examine(found: "Diagnosis", asked: list[int] | None, baseline: str | None, 
     is_whole = asked is None and (is_passive or not config.hides_gpus())
     lost = list(losses(before, machine, is_whole)) if before else []
     if is_passive and (working or not asked):
-        diagnosis.recall(found, machine)
+        diagnosis.add_earlier_results(found, machine)
     elif working or not asked:
         from topocomm.health.doctor import test
 
         test(found, machine, lambda step: print(f"{step}...", file=sys.stderr, flush=True))
     diagnosis.inspect(found, survey, machine, asked or machine.gpus)
-    is_named = any(each.kind == "lost_gpu" for each in found.problems)
-    found.problems += (each for each in lost if not (is_named and each.kind == "lost_gpu"))
+    has_lost_gpu = any(each.kind == "lost_gpu" for each in found.problems)
+    found.problems += (each for each in lost if not (has_lost_gpu and each.kind == "lost_gpu"))
     for each in slowdowns(before, found.machine) if before else ():
         (found.problems if each.kind == "far_slower_link" else found.warnings).append(each)
 

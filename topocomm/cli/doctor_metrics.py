@@ -46,7 +46,11 @@ def _metrics(document: dict[str, Any]) -> Iterator[tuple[str, str, _Samples]]:
     slots = {gpu: each for gpu in ids for each in links(gpu, "pcie") if each.get("origin") != "assumed"}
     for key in ("lanes", "generation"):
         yield f"pcie_{key}", f"The {key} of its PCIe link.", (({"gpu": gpu}, each[key]) for gpu, each in slots.items())
-    lanes = {gpu: sum(each["lanes"] for each in links(gpu, "nvlink")) for gpu in ids}
+    lanes = {
+        gpu: sum(each["lanes"] for each in links(gpu, "nvlink"))
+        for gpu in ids
+        if "nvlink" not in machine["assumptions"]
+    }
     yield "nvlink_lanes", "Its NVLink lanes that are up.", (({"gpu": gpu}, count) for gpu, count in lanes.items())
     yield "link_ok", "1 if the link has passed its test.", ((ends, each == "ok") for ends, each in pairs("links"))
     paths = document["paths"].items()

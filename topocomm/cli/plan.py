@@ -71,24 +71,26 @@ def plan(
     leading = timed_bytes or LARGE_BYTES
     sizes = sorted({*verdict.SIZES, leading}) if len(machine.gpus) > 1 else []
     by_size = {each: Explanation(forecast, Subject(demand.collective, each, rank)) for each in sizes}
-    has_rival = bool(sizes) and not forecast.paths.no_nccl
+    has_nccl = bool(sizes) and not forecast.paths.no_nccl
 
     def gain_on(other: "Topology") -> float | None:
         its_forecast = verdict.forecast_for(other, flags.is_live, deterministic, asked_wire)
         return Explanation(its_forecast, Subject(demand.collective, leading, rank)).speed_up
 
-    doubt = None
-    if has_rival and by_size[leading].time.origin == "modelled":
-        doubt = verdict.main_doubt(machine, gain_on, by_size[leading].speed_up or 1, f"at {format_size(leading)}")
+    assumption = None
+    if has_nccl and by_size[leading].time.origin == "modelled":
+        assumption = verdict.main_assumption(
+            machine, gain_on, by_size[leading].speed_up or 1, f"at {format_size(leading)}"
+        )
     if form == "json":
         document = found.to_dict() | {
             "algorithms": [rival.summary() for rival in _rivals(chooser, found, nbytes, wire)],
             "expected_gb_per_s": by_size[leading].gb_per_s if sizes else None,
             "verdict": [
-                each.summary() | (verdict.Gains.of_calls([each]).to_dict() if has_rival else {})
+                each.summary() | (verdict.Gains.of_calls([each]).to_dict() if has_nccl else {})
                 for each in by_size.values()
             ],
-            "main_assumption": doubt and doubt.to_dict(),
+            "main_assumption": assumption and assumption.to_dict(),
             "warnings": list(layout_of(machine).warnings),
         }
         output.write(output.as_json(document), path)
@@ -96,7 +98,7 @@ def plan(
     opening: list[RenderableType] = ["One GPU has nothing to communicate."]
     if sizes:
         headline = verdict.headline(by_size[leading], demand.collective)
-        opening = [headline, *verdict.report(list(by_size.values()), forecast.paths.no_nccl, doubt)]
+        opening = [headline, *verdict.report(list(by_size.values()), forecast.paths.no_nccl, assumption)]
     output.show(plan_terminal.report(found, opening, _rivals(chooser, found, timed_bytes, wire)), path)
 
 

@@ -65,10 +65,11 @@ def predict(
     check_choice("type", dtype := dtype or own_type, tuple(_ITEMSIZES))
     if workload != "ddp" and not shape:
         raise ArgumentError(f"--workload {workload} needs a model's layers. Pass its config.json as --model.")
-    if workload not in _TOKENS and shape and shape.missing_field:
-        raise ArgumentError(f"{model} has no {shape.missing_field}, which the sizes of its gradients follow from.")
+    if workload not in _TOKENS and shape and shape.why_no_tensors:
+        raise ArgumentError(f"{model} does not give the sizes of its gradients. {shape.why_no_tensors}")
     if tokens_per_second and not (tokens or workload in _TOKENS):
         raise ArgumentError("In training, --tokens-per-second needs --tokens: those of one step on each GPU.")
+    is_batch_given = tokens is not None
     itemsize, tokens = _ITEMSIZES[dtype], tokens or _TOKENS.get(workload)
     tensors = shape.tensors(itemsize) if shape else _tensors(model, gradients, itemsize)
     buckets = training.buckets(tensors, parse_size(bucket), overlap)
@@ -99,7 +100,7 @@ def predict(
         "workload": workload,
         "tokens": tokens,
         "dtype": dtype,
-        "gradient_bytes": None if shape and shape.missing_field else sum(tensor.nbytes for tensor in tensors),
+        "gradient_bytes": None if shape and shape.why_no_tensors else sum(tensor.nbytes for tensor in tensors),
         "buckets": len(buckets),
         "overlap": overlap and not job.is_inference,
         "step_ms": step_ms or round(prediction.alone * 1e3, 3),
@@ -110,7 +111,7 @@ def predict(
     if as_json:
         output.write(output.as_json(document), None)
     else:
-        output.show(predict_report.report(document, shape, layout_of(machine), sentences))
+        output.show(predict_report.report(document, shape, layout_of(machine), sentences, is_batch_given))
 
 
 def _check_timing(tokens_per_second: float | None, step_ms: float | None, stages: int | None) -> None:

@@ -22,7 +22,7 @@ _WORKLOADS = {
 
 
 def report(
-    document: dict[str, Any], model: LanguageModel | None, layout: Layout, verdict: Iterable[str]
+    document: dict[str, Any], model: LanguageModel | None, layout: Layout, verdict: Iterable[str], is_batch_given: bool
 ) -> Iterator[RenderableType]:
     splits, before = document["splits"], document["before"]
     size = (
@@ -35,6 +35,8 @@ def report(
     if model and splits:
         yield _heads(model, document["tensor_parallel_counts"])
     yield _baseline(document, bool(splits))
+    if document["today"] and document["workload"] == "decode" and not is_batch_given:
+        yield "That is for one request at a time. If it is a server's total, pass the number of requests as --tokens."
     main = document["verdict"]["job"]
     yield f"\nOn {_described(main, bool(splits))}{', after the change' * (before is not None)}:"
     yield from verdict
@@ -45,13 +47,16 @@ def report(
         yield f"\nModelled{basis}: tokens each second, if the model fits in those GPUs.\n"
     else:
         yield f"\nModelled{basis}: the speed-up over one GPU, and the share of each step that the GPUs are idle.\n"
-    yield _table(rows, before, bool(splits))
-    if any(each["pipeline_stages"] > 1 for each in rows):
+    has_pipelines = any(each["pipeline_stages"] > 1 for each in rows)
+    # A decoding step reads all the weights whatever its batch, so a batch that is cut up for the stages gains nothing.
+    can_fill = has_pipelines and document["workload"] == "prefill"
+    yield _table(rows, before, bool(splits), can_fill)
+    if has_pipelines:
         yield ""
-        yield from _comparison(rows)
+        yield from _comparison(rows, can_fill)
     if before is not None:
         was, now = (max([1, *(each["speedup"] for each in outcome)]) for outcome in (before, document["expected"]))
-        yield f"\nThe change takes the best speed-up from {was:.2f}x to {now:.2f}x."
+        yield f"\nThe change takes the best speed-up over one GPU from {was:.2f}x to {now:.2f}x."
     if lines := [list(each) for _, each in groupby(document["rows"], lambda row: row["count"])]:
         yield "\nThe same by the model alone, with one algorithm for every call:\n"
         cells = ([str(line[0]["count"]), *(_cell(each, bool(splits)) for each in line)] for line in lines)
@@ -62,9 +67,8 @@ def report(
 
 def _heads(model: LanguageModel, counts: Sequence[int]) -> str:
     grouped = f", in {counted(model.kv_heads, 'group')}," * (model.kv_heads < model.heads)
-    experts = f" of {model.experts} experts" * (model.experts > 1)
     allowed = f"tensor parallelism on {listing(counts[1:], 'or')} GPUs" if counts[1:] else "no tensor parallelism"
-    return f"It has {counted(len(model.layers), 'layer')}{experts}. Its {model.heads} heads{grouped} allow {allowed}."
+    return f"It has {counted(len(model.layers), 'layer')}. Its {model.heads} heads{grouped} allow {allowed}."
 
 
 def _baseline(document: dict[str, Any], is_inference: bool) -> str:
@@ -72,8 +76,7 @@ def _baseline(document: dict[str, Any], is_inference: bool) -> str:
         return f"A step takes {document['step_ms']:g} ms on one GPU."
     rate = today["nccl"]["tokens_per_second"]
     text = f"Today's {rate:g} tokens/s are taken to be NCCL's, on {_described(today, is_inference)}."
-    has_choice = is_inference and today["count"] > 1 and len(document["splits"]) > 1
-    return text + " Change that with --pipeline-stages." * has_choice
+    return text + " Change that with --pipeline-stages." * bool(today["tensor_parallel"] > 1)
 
 
 def _described(row: Figures, is_inference: bool) -> str:
@@ -92,17 +95,23 @@ def _step(row: Figures) -> str:
     )
 
 
-def _comparison(rows: Sequence[Figures]) -> Iterator[str]:
-    one, many = max(rows, key=lambda row: row["tokens_per_second"]), max(rows, key=_with_full_pipeline)
-    yield f"For one batch at a time, the fastest is {_described(one, True)}."
-    yield f"With a batch in every stage, as in the last column, it is {_described(many, True)}."
+def _comparison(rows: Sequence[Figures], can_fill: bool) -> Iterator[str]:
+    fastest = _described(max(rows, key=lambda row: row["tokens_per_second"]), True)
+    if can_fill:
+        yield f"For one prompt at a time, the fastest is {fastest}."
+        busiest = _described(max(rows, key=_with_full_pipeline), True)
+        yield f"With a prompt in every stage, as in the last column, it is {busiest}."
+    else:
+        yield f"The fastest is {fastest}. More stages make room for a larger model, but do not decode it faster."
 
 
 def _with_full_pipeline(row: Figures) -> float:
     return float(row["tokens_per_second"] * row["pipeline_stages"])
 
 
-def _table(rows: Sequence[Figures], before: Sequence[Figures] | None, is_inference: bool) -> RenderableType:
+def _table(
+    rows: Sequence[Figures], before: Sequence[Figures] | None, is_inference: bool, can_fill: bool
+) -> RenderableType:
     earlier = {each["count"]: each for each in before or ()}
 
     def cells(row: Figures) -> dict[str, str]:
@@ -113,7 +122,7 @@ def _table(rows: Sequence[Figures], before: Sequence[Figures] | None, is_inferen
             found["Before"] = _cell(earlier.get(row["count"]) if row["pipeline_stages"] == 1 else None, is_inference)
         libraries = {"topocomm": row, "NCCL": row["nccl"], "NCCL tuned": row["nccl_tuned"]}
         found |= {name: _cell(each, is_inference) for name, each in libraries.items()}
-        if any(each["pipeline_stages"] > 1 for each in rows):
+        if can_fill:
             found["Full pipeline"] = _rate(_with_full_pipeline(row))
         return found
 

@@ -3,19 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 from topocomm.cli import verdict
 from topocomm.errors import ArgumentError
 from topocomm.prediction.picking import Picker
-from topocomm.prediction.workloads import Workload
+from topocomm.prediction.workloads import Inference, Workload
 from topocomm.text import counted, listing
 from topocomm.topology.layout import MAX_GPUS
-from topocomm.topology.machine import Topology
+from topocomm.topology.machine import Topology, graph_of
 from topocomm.tuning.forecast import LARGE_ALL_REDUCE
 from topocomm.tuning.job_forecast import JobForecast, Split, Timing, splits_of
 
 Figures = dict[str, Any]
+
+_VLLM_OWN_BYTES = 8 << 20
+_BYPASSED = "On such GPUs, vLLM and SGLang make these all-reduces with their own kernels, and so gain nothing."
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,12 @@ class Prediction:
         job, todays = self._today if machine == self._today.machine else self._on(machine), self._baseline.split
         sets, workload = self._best_sets(machine), self._workload
         main = todays if todays and job is self._today else sets[-1] if sets else todays_split(workload, machine, None)
-        row, has_rival = self._expected(job, main), main.per_stage > 1 and not job.no_nccl(main)
-        gains, doubt = (self._gains(job, main), self._main_doubt(job, main)) if has_rival else (None, None)
+        row, has_nccl_calls = self._expected(job, main), main.per_stage > 1 and not job.no_nccl(main)
+        gains, assumption = (
+            (self._gains(job, main), self._main_assumption(job, main)) if has_nccl_calls else (None, None)
+        )
+        is_bypassed = gains is not None and self._may_bypass_nccl(job, main)
+        gains = gains.from_none() if gains and is_bypassed else gains
         sentences = ["topocomm will not help here: a pipeline makes no collectives, and its sends stay with NCCL."]
         if main.per_stage > 1:
             calls, why = job.explained(main), job.no_nccl(main)
@@ -75,6 +83,7 @@ class Prediction:
             sentences += (
                 gains.sentences(calls, "topocomm makes this job") if gains else [f"NCCL will not be used: {why}."]
             )
+            sentences += [_BYPASSED] * is_bypassed
         before = (
             [self._expected(self._today, each) for each in self._best_sets(self._today.machine)]
             if job is not self._today
@@ -85,13 +94,13 @@ class Prediction:
             "tensor_parallel_counts": list(filter(workload.fits, range(1, MAX_GPUS + 1))) if splits else None,
             "today": todays and self._expected(self._today, todays),
             "verdict": {"job": row, **(gains.to_dict() if gains else {})},
-            "main_assumption": doubt and doubt.to_dict(),
+            "main_assumption": assumption and assumption.to_dict(),
             "expected_gb_per_s": row["expected_gb_per_s"],
             "expected": [self._expected(job, each) for each in sets],
             "splits": [self._expected(job, each) for each in splits],
             "before": before,
             "rows": [row for each in sets for row in self._by_algorithm(job, each, algorithms)],
-        }, sentences + [str(doubt)] * bool(doubt)
+        }, sentences + [str(assumption)] * bool(assumption)
 
     def _on(self, machine: Topology) -> JobForecast:
         return JobForecast(self._workload, machine, self._forecast_for)
@@ -121,11 +130,18 @@ class Prediction:
         gpus = {"count": len(split.gpus), "gpus": list(split.gpus)}
         return [gpus | {"algorithm": each} | self._figures(job, split, job.algorithm(each)) for each in algorithms]
 
+    def _may_bypass_nccl(self, job: JobForecast, split: Split) -> bool:
+        """vLLM's own all-reduce serves two peers, or up to eight GPUs that NVLink joins all to all."""
+        graph, pairs = graph_of(job.machine), list(combinations(split.groups[0], 2))
+        is_small = isinstance(self._workload, Inference) and self._workload.activation_bytes < _VLLM_OWN_BYTES
+        is_joined = all(graph.is_direct(*two) and (len(pairs) == 1 or graph.lanes(*two)) for two in pairs)
+        return is_small and is_joined and split.per_stage in (2, 4, 6, 8)
+
     def _gains(self, job: JobForecast, split: Split) -> verdict.Gains:
         at_worst = job.steps(split, self._baseline.alone(self._today, at_worst=True) or self.alone, at_worst=True)
         return verdict.Gains.of([job.steps(split, self.alone)], [at_worst])
 
-    def _main_doubt(self, job: JobForecast, split: Split) -> verdict.Doubt | None:
+    def _main_assumption(self, job: JobForecast, split: Split) -> verdict.MainAssumption | None:
         def gain_of(other: JobForecast) -> float | None:
             # What the user has timed stays as it is, whatever the machine turns out to be.
             if not (alone := self._baseline.alone(other) if is_todays else self.alone):
@@ -133,7 +149,7 @@ class Prediction:
             return (steps := other.steps(split, alone)).nccl / steps.topocomm
 
         is_todays, used = job is self._today and split == self._baseline.split, job.machine.select(split.gpus)
-        return verdict.main_doubt(used, lambda other: gain_of(self._on(other)), gain_of(job) or 1, "for this job")
+        return verdict.main_assumption(used, lambda other: gain_of(self._on(other)), gain_of(job) or 1, "for this job")
 
     def _figures(self, job: JobForecast, split: Split, timing: Timing) -> Figures:
         step, count, workload = job.step(split, self.alone, timing), split.per_stage, self._workload

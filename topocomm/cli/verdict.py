@@ -56,7 +56,9 @@ def headline(expected: Explanation, collective: str = Collective.ALL_REDUCE) -> 
     )
 
 
-def report(by_size: Sequence[Explanation], no_nccl: str | None, doubt: "Doubt | None") -> Iterator[RenderableType]:
+def report(
+    by_size: Sequence[Explanation], no_nccl: str | None, assumption: "MainAssumption | None"
+) -> Iterator[RenderableType]:
     if no_nccl:
         yield f"NCCL will not be used: {no_nccl}."
     else:
@@ -64,7 +66,7 @@ def report(by_size: Sequence[Explanation], no_nccl: str | None, doubt: "Doubt | 
         for text, sizes in _exceptions(by_size).items():
             if 0 < len(sizes) < len(by_size):
                 yield f"At {listing(format_size(each.nbytes) for each in sizes)}, {text}."
-    yield from [str(doubt)] if doubt else []
+    yield from [str(assumption)] if assumption else []
     yield ""
     headings = ["Size", "topocomm", "NCCL", "NCCL tuned", "Over NCCL", "Over tuned", "Times are", "Expected choice"]
     yield output.table(headings, map(_row, by_size))
@@ -97,6 +99,10 @@ class Gains(NamedTuple):
     def of_calls(cls, calls: Sequence[Explanation]) -> "Gains":
         return cls.of([each.seconds() for each in calls], [each.seconds(at_worst=True) for each in calls])
 
+    def from_none(self) -> "Gains":
+        """For a job that may gain nothing."""
+        return Gains((1, self.over_nccl[1]), (1, self.over_tuned[1]))
+
     @property
     def are_all_from_settings(self) -> bool:
         return self.over_nccl[1] >= CLEAR_GAIN and self.over_tuned[1] - 1 <= _NEGLIGIBLE_SHARE * (self.over_nccl[1] - 1)
@@ -124,13 +130,13 @@ class Gains(NamedTuple):
             yield "The top of a range is the model's figure, and the bottom allows for the model's known errors."
 
 
-class Doubt(NamedTuple):
-    """An assumption, with the gain over NCCL's defaults if it holds and if it does not."""
+class MainAssumption(NamedTuple):
+    """An assumption, with the gain over NCCL's defaults if it holds and if not. `scope` is such as `at 1 MiB`."""
 
     alternative: Alternative
     gain: float
     gain_instead: float
-    of_what: str
+    scope: str
 
     def to_dict(self) -> dict[str, Any]:
         gains = {"gain": round(self.gain, 3), "gain_otherwise": round(self.gain_instead, 3)}
@@ -141,24 +147,24 @@ class Doubt(NamedTuple):
         flag = f"Set it with --{subject.replace('_', '-')}."
         return (
             f"The assumption that matters most is that {assumed}. {instead[0].upper()}{instead[1:]}, the model's gain "
-            f"{self.of_what} is {self.gain_instead:.2f} in place of {self.gain:.2f}. "
+            f"{self.scope} is {self.gain_instead:.2f} in place of {self.gain:.2f}. "
             f"{flag if subject in captions.FLAGGED else 'Run `topocomm tune` there to measure the gain.'}"
         )
 
 
-def main_doubt(
-    machine: Topology, gain_on: Callable[[Topology], float | None], gain: float, of_what: str
-) -> Doubt | None:
+def main_assumption(
+    machine: Topology, gain_on: Callable[[Topology], float | None], gain: float, scope: str
+) -> MainAssumption | None:
     """That which would take the most from a clear gain, or failing that move it the most. None if none would."""
-    doubts = [
-        Doubt(each, gain, other, of_what)
+    found = [
+        MainAssumption(each, gain, other, scope)
         for each in alternatives(machine)
-        if (other := gain_on(each.machine)) and abs(other - gain) >= _LEAST_CHANGE
+        if (other := gain_on(each.machine)) and abs(other - gain) >= _LEAST_CHANGE and max(gain, other) >= CLEAR_GAIN
     ]
-    if losses := [each for each in doubts if gain >= CLEAR_GAIN * each.gain_instead]:
+    if losses := [each for each in found if gain >= CLEAR_GAIN * each.gain_instead]:
         # Of those that would leave no clear gain, the first is the easiest to find out.
         return min(losses, key=lambda each: max(each.gain_instead, CLEAR_GAIN))
-    return max(doubts, key=lambda each: abs(each.gain_instead - gain), default=None)
+    return max(found, key=lambda each: abs(each.gain_instead - gain), default=None)
 
 
 def _range(gains: Sequence[float]) -> str:

@@ -22,7 +22,7 @@ T = TypeVar("T")
 _NVML_SECONDS = 60.0
 # An x8 slot is common and half the card's rate. An x4 slot, or one that is two generations older, is a quarter.
 _FAR_BELOW = 0.3
-_OF_THE_LAYOUT = ("narrow_slot", "narrow_uplink", "unusable_nvlink")
+_NOTED_FINDINGS = ("narrow_slot", "narrow_uplink", "unusable_nvlink")
 
 
 @dataclass
@@ -67,14 +67,15 @@ def _within_deadline(read: Callable[[], T]) -> T:
 
 @dataclass(frozen=True)
 class Survey:
-    """Every GPU that NVML shows, and its error for each one that is lost."""
+    """Every GPU that NVML shows, and its error for each one that is lost and each query that has failed."""
 
     whole: Topology
     lost: dict[int, str]
+    failed_queries: dict[str, str]
 
     @classmethod
     def take(cls) -> "Survey":
-        return _within_deadline(lambda: cls(discover(Hints()), nvml.lost_gpus()))
+        return _within_deadline(lambda: cls(discover(Hints()), nvml.lost_gpus(), nvml.failed_queries()))
 
 
 def inspect(found: Diagnosis, survey: Survey, machine: Topology, asked: Sequence[int]) -> None:
@@ -83,6 +84,8 @@ def inspect(found: Diagnosis, survey: Survey, machine: Topology, asked: Sequence
         text = f"GPU {gpu} is lost: NVML says '{error}'. Look for Xid 79 in dmesg. It usually takes a reboot."
         is_problem = gpu in asked or set(asked).issuperset(survey.whole.gpus)
         (found.problems if is_problem else found.warnings).append(Finding("lost_gpu", (gpu,), text))
+    for function, error in survey.failed_queries.items() if not survey.lost else ():
+        found.warnings.append(Finding("nvml_error", (), f"{function} fails with '{error}', so its answer is assumed."))
     layout, graph = layout_of(survey.whole), graph_of(survey.whole)
     certain = {each.gpus for each in lost_lanes(layout, graph)}
     for each in findings(layout, graph):
@@ -101,15 +104,15 @@ def _inspect_pcie(found: Diagnosis, machine: Topology) -> None:
         if (rate := nominal_gb_per_s(link)) < _FAR_BELOW * full:
             text = (
                 f"GPU {gpu.id} is {'in a slot' if link is slot else 'behind a switch'} of PCIe {link.generation}.0 "
-                f"x{link.lanes}, which carries {rate:.3g} GB/s where its card can take {full:.3g}. Reseat the card "
-                "or its riser, or move it."
+                f"x{link.lanes}, which carries {rate:.3g} GB/s where its card can take {full:.3g}. Check the "
+                "slot, and the seating of the card and its riser."
             )
             found.warnings.append(Finding("narrow_slot", (gpu.id,), text))
             warned.add(gpu.id)
     found.notes += (
         each
         for each in findings(layout, graph)
-        if each.kind in _OF_THE_LAYOUT and not (each.kind.startswith("narrow") and warned.issuperset(each.gpus))
+        if each.kind in _NOTED_FINDINGS and not (each.kind.startswith("narrow") and warned.issuperset(each.gpus))
     )
     found.notes += (Finding("warning", (), each) for each in layout.warnings)
     suspects = [ends for ends, each in found.links.items() if each.is_lasting and each.outcome is not Outcome.OK]
@@ -119,7 +122,7 @@ def _inspect_pcie(found: Diagnosis, machine: Topology) -> None:
     found.notes += causes.of_shared_memory()
 
 
-def recall(found: Diagnosis, machine: Topology) -> None:
+def add_earlier_results(found: Diagnosis, machine: Topology) -> None:
     """Adds what earlier tests have found since the boot, so that a failed link does not look healthy."""
     for (source, target), verdict in known_links.failed_links(machine).items():
         if verdict.outcome is not Outcome.UNTESTED:

@@ -11,7 +11,7 @@ class KnownErrors(NamedTuple):
     """The model's time over the true one: the most for NCCL in published runs, the least for ours in virtual time."""
 
     nccl: float
-    own: float
+    topocomm: float
 
 
 # By whether NVLink joins all the GPUs, and whether the message is large.

@@ -35,7 +35,7 @@ _SEEN = "lanes: published `nvidia-smi topo -m` or NCCL dumps; rates: NVML's link
 _SPECIFIED = "NVIDIA's product specification"
 _GEFORCE = "NVIDIA's product specification; no PCIe peer access: published p2pBandwidthLatencyTest runs"
 
-_ADA = r"RTX ?(2000|4[05]00|5000|5880|6000)( ?Ada|(?= SFF Ada)|(?<=NVIDIA RTX \d{4})(?=\.\.\.))"
+_ADA = r"RTX ?(2000E?|4[05]00|5000|5880|6000)( ?Ada|(?= SFF Ada)|(?<=NVIDIA RTX \d{4})(?=\.\.\.))"
 
 
 def _geforce(series: int) -> str:
@@ -56,7 +56,7 @@ GPU_MODELS = {
         GpuModel("a800", r"A800", 80, 8, 25, 4, _SPECIFIED),
         GpuModel("a30", r"A30", 80, 4, 25, 4, _SPECIFIED),
         GpuModel("a6000", r"(RTX ?)?A(4500|5[05]00|6000)|A40", 86, 4, 14.0625, 4, _SPECIFIED),
-        GpuModel("a10", r"A10G?|A16|A2|(RTX ?)?A[124]000", 86, 0, 0, 4, _SPECIFIED),
+        GpuModel("a10", r"A10G?|A16|A2|(RTX ?)?A([124]000|400)", 86, 0, 0, 4, _SPECIFIED),
         GpuModel("rtx3090", _geforce(30), 86, 4, 14.0625, 4, _GEFORCE, False),
         GpuModel("l40", rf"L4|L20|L40S?|{_ADA}", 89, 0, 0, 4, _SPECIFIED),
         GpuModel("rtx4090", _geforce(40), 89, 0, 0, 4, _GEFORCE, False),
@@ -81,7 +81,10 @@ _PCIE_CODING = {1: 8 / 10, 2: 8 / 10, 3: 128 / 130, 4: 128 / 130, 5: 128 / 130, 
 PCIE_WIDTHS = (1, 2, 4, 8, 16)
 PCIE_FULL_WIDTH = 16
 # The cards that have fewer lanes than that, by NVIDIA's product specifications. An A16 has four GPUs behind its 16.
-NARROW_CARDS = {r"RTX (?:[35]050|[45]060|2000|PRO 2000|A1000)\b.*|A2": 8, "A16": 4}
+NARROW_CARDS = {r"RTX (?:[35]050|[45]060|2000|PRO 2000|A400|A1000)\b.*|A2": 8, "A16": 4}
+
+# Of the GeForce cards, only these take an NVLink bridge.
+BRIDGED_GEFORCE = r"RTX (?:3090|2080|2070 SUPER)"
 
 # NVIDIA's Grace specification: 900 GB/s for both directions together, which a CPU's GPUs share.
 C2C_GB_PER_S = 450.0

@@ -97,6 +97,12 @@ def card_lanes(gpu: Gpu) -> int:
     return next(narrow, hardware.PCIE_FULL_WIDTH)
 
 
+def bridge_lanes(gpu: Gpu) -> int:
+    name = short_name(gpu.name or "")
+    lacks_connector = re.match(r"RTX [23]0[5-9]0", name) and not re.match(hardware.BRIDGED_GEFORCE, name)
+    return 0 if lacks_connector else hardware.model_of(gpu).nvlink_lanes
+
+
 def is_geforce(gpu: Gpu) -> bool:
     """Whether its name is that of a GeForce RTX, or may be. Those have no peer access over PCIe."""
     return "GeForce" in (gpu.name or "") and "GTX" not in (gpu.name or "")

@@ -6,9 +6,9 @@ from dataclasses import replace
 from topocomm.errors import TopologyError
 from topocomm.topology.assumptions import Hints, complete
 from topocomm.topology.builder import check_gpu_count
-from topocomm.topology.hardware import model_of
 from topocomm.topology.layout import NVSWITCH, Connection, Gpu, Medium, Pair, gpu_node, pair
 from topocomm.topology.machine import Topology, graph_of, layout_of
+from topocomm.topology.products import bridge_lanes
 
 
 def with_more_gpus(topology: Topology, count: int) -> Topology:
@@ -32,7 +32,7 @@ def with_more_gpus(topology: Topology, count: int) -> Topology:
             peer_access[pair(other, new.id)] = layout.peer_access[pair(its_twin, twin.id)] if is_like_theirs else guess
         gpus.append(new)
         twin_of[new.id] = twin.id
-    note = {"new_gpus": "Each added GPU shares a PCIe switch or host bridge with an old one."}
+    note = {"new_gpus": "Each added GPU has a slot like that of an old one, on the same PCIe switch or host bridge."}
     changed = replace(layout, gpus=tuple(gpus), connections=tuple(connections), peer_access=peer_access)
     return Topology(replace(changed, assumptions={**layout.assumptions, **note})) if count else topology
 
@@ -41,7 +41,7 @@ def with_bridges(topology: Topology, pairs: Iterable[Pair]) -> Topology:
     """The machine with NVLink bridges. A bridge takes all the lanes of its two GPUs."""
     layout = layout_of(topology)
     for one, other in pairs:
-        lanes = min(model_of(gpu).nvlink_lanes for gpu in layout_of(topology.select([one, other])).gpus)
+        lanes = min(bridge_lanes(gpu) for gpu in layout_of(topology.select([one, other])).gpus)
         ends = (gpu_node(min(one, other)), gpu_node(max(one, other)))
         if not lanes:
             raise TopologyError(

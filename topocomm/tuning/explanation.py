@@ -78,7 +78,7 @@ class Explanation:
             return Seconds(self.time.seconds, self.nccl.seconds, self.tuned.seconds)
         errors = worst_errors(self._selector.programs.chooser.planner.topology, self.nbytes)
         tuned = self.tuned.seconds / (errors.nccl if self.tuned.origin == "modelled" else 1)
-        own = self.time.seconds / (errors.own if self.time.origin == "modelled" else 1)
+        own = self.time.seconds / (errors.topocomm if self.time.origin == "modelled" else 1)
         # Some versions of NCCL find the better routes by themselves. A job leaves a call to NCCL if that is faster.
         return Seconds(min(own, tuned), tuned if self.nccl.origin == "modelled" else self.nccl.seconds, tuned)
 

@@ -36,6 +36,8 @@ _DISTANCES = {
     50: Distance.SYS,
 }
 _MASK_WORDS = 64
+_SIGNS_OF_TROUBLE = (pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+_failed_queries: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,11 @@ def driver_version() -> str | None:
             return str(_ask("nvmlSystemGetDriverVersion") or "") or None
     except TopologyError:
         return None
+
+
+def failed_queries() -> dict[str, str]:
+    """The error of each function that has failed in this process, other than by being unsupported."""
+    return dict(_failed_queries)
 
 
 def lost_gpus() -> dict[int, str]:
@@ -115,8 +122,12 @@ def _ask(function: str, *arguments: object) -> Any:
     """NVML's answer, or None if this driver, this GPU or this release of pynvml has none."""
     try:
         return getattr(pynvml, function)(*arguments) if hasattr(pynvml, function) else None
-    except (pynvml.NVMLError, UnicodeDecodeError):  # WSL has returned names that are not text.
-        return None
+    except pynvml.NVMLError as error:
+        if error.value in _SIGNS_OF_TROUBLE:
+            _failed_queries[function] = str(error)
+    except UnicodeDecodeError:  # WSL has returned names that are not text.
+        pass
+    return None
 
 
 def _field(device: _Device, field: int, scope: int = 0) -> float | None:

@@ -31,7 +31,7 @@ def read(text: str, name: str) -> Layout:
     labels = _labels(rows, ports)
     affinities = {row.gpu: _affinity(paste, row) for row in rows}
     slots = smi_slots.read(paste.text, sorted(affinities))
-    named = smi_names.read(paste.text, slots.names)
+    named = smi_names.read(paste.text, slots.names or smi_names.in_order(paste.text, sorted(affinities)))
     gpus = [
         Gpu(gpu, named.names.get(gpu), bus_id=named.bus_ids.get(gpu), cpus=affinities[gpu].cpus)
         for gpu in sorted(affinities)
@@ -55,7 +55,12 @@ def read(text: str, name: str) -> Layout:
         raise TopologyError(f"Line {paste.links[error.gpus[0]].line}: {error}") from None
     add_cpu_links(builder, labels, affinities)
     builder.peer_access, warnings = smi_peer_access.read(paste, [row.gpu for row in rows])
-    found = {"gpu_model": named.names or named.warnings, "pcie_width": slots.ports, "peer_access": builder.peer_access}
+    found = {
+        "gpu_model": named.names or named.warnings,
+        "pcie_width": any(each.lanes for each in slots.ports.values()) or slots.warnings,
+        "pcie_generation": any(each.generation for each in slots.ports.values()) or slots.warnings,
+        "peer_access": builder.peer_access,
+    }
     builder.warnings += [*warnings, *smi_remarks.unread(paste.text, {each for each in found if found[each]})]
     if not any(map(lanes_of, labels.values())) and smi_remarks.hides_nvlink(paste.text):
         builder.assumptions["nvlink"] = (

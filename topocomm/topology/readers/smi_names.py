@@ -1,7 +1,7 @@
 """Finds the GPUs' names in a paste: in nvidia-smi's plain table, its lists, or PyTorch's collect_env."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from topocomm.text import listing
@@ -20,6 +20,7 @@ _LISTED = re.compile(
     re.ASCII | re.MULTILINE,
 )
 _BRAND = re.compile(r"(?:NVIDIA|Tesla|GeForce|Quadro|TITAN|GRID) [A-Z]")
+_NAME_FIRST = re.compile(rf"^name(?:,.{{0,400}})?\n((?:{_BRAND.pattern}.{{0,400}}(?:\n|\Z)){{1,64}})", re.MULTILINE)
 _ROW_LENGTH = 80
 
 
@@ -49,6 +50,12 @@ def read(text: str, queried: Mapping[int, str]) -> Names:
         else:
             found.names[gpu] = best
     return found
+
+
+def in_order(text: str, gpus: Sequence[int]) -> dict[int, str]:
+    """The names of `--query-gpu=name`, if there is one for each GPU."""
+    rows = query[1].splitlines() if (query := _NAME_FIRST.search(text)) else []
+    return {gpu: row.partition(",")[0].strip() for gpu, row in zip(gpus, rows, strict=False) if len(rows) == len(gpus)}
 
 
 def _table_rows(text: str) -> Iterator[tuple[int, str, str | None]]:

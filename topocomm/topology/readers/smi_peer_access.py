@@ -26,10 +26,8 @@ def read(paste: Paste, gpus: Sequence[int]) -> tuple[dict[Pair, bool], list[str]
         ]
     first = _verdicts(unnamed[0], gpus)
     if other := next((each for each in unnamed if _verdicts(each, gpus) != first), None):
-        raise TopologyError(
-            f"The tables at lines {unnamed[0][0].line} and {other[0].line} differ, and no command says which shows "
-            f"peer access. Keep that of {_READS}."
-        )
+        lines = f"lines {unnamed[0][0].line} and {other[0].line}"
+        return {}, [f"The tables at {lines} differ and have no commands, so none is used. Keep that of {_READS}."]
     return first, [f"The table at line {unnamed[0][0].line} has no command, and is taken to be from {_READS}."]
 
 

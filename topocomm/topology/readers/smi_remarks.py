@@ -9,6 +9,7 @@ from topocomm.topology.readers.smi_slots import QUERY
 
 _LANE = re.compile(r"Link \d{1,2}: (\d{1,3}(?:\.\d{1,4})?) GB/s")
 _PCIE_ONLY, _WITH_NVLINK = re.compile(r"topo +(?:-mp|--matrix_pci)\b"), re.compile(r"topo +(?:-m|--matrix)\b")
+_SET_TO = r"""["']? ?[=:] ?["']?"""
 
 
 class _Unread(NamedTuple):
@@ -27,17 +28,19 @@ _UNREAD = (
     ),
     _Unread(
         "pcie_width",
-        r"Width x\d{1,2}|GEN \d@ ?\d{1,2}x|Link Width|x(?:[1248]|16) ?[/,] ?x\d{1,2}|x[1248] (?:slot|riser)",
+        r"pcie\.link\.width|Width x\d{1,2}|GEN \d@ ?\d{1,2}x|Link Width|"
+        r"x(?:[1248]|16) ?[/,] ?x\d{1,2}|x[1248] (?:slot|riser)",
         f"Pass --pcie-width, or add `{QUERY}`.",
     ),
+    _Unread("pcie_generation", r"PCIe Generation|pcie\.link\.gen", f"Pass --pcie-generation, or add `{QUERY}`."),
     _Unread(
         "peer_access",
         r"CAN(?:NOT)? Access Peer|P2P Connectivity Matrix|Peer access from",
         "Pass --peer-access, or add `nvidia-smi topo -p2p r`.",
     ),
-    _Unread("", r"NCCL_P2P_DISABLE=1", "To plan with that setting, pass --peer-access none."),
-    _Unread("", r"NCCL_P2P_LEVEL=\w{1,4}", "To plan with that setting, export it here."),
-    _Unread("", r"CUDA_VISIBLE_DEVICES=[\d,]{1,40}", "To plan for only those GPUs, pass --gpus."),
+    _Unread("", rf"NCCL_P2P_DISABLE{_SET_TO}1", "To plan with that setting, pass --peer-access none."),
+    _Unread("", rf"NCCL_P2P_LEVEL{_SET_TO}\w{{1,4}}", "To plan with that setting, export it here."),
+    _Unread("", rf"CUDA_VISIBLE_DEVICES{_SET_TO}[\d,]{{1,40}}", "To plan for only those GPUs, pass --gpus."),
     _Unread("", r"MIG \dg\.\d{1,3}gb", "A GPU in MIG mode has no peers, so pass --peer-access none."),
 )
 
