@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 _O_TMPFILE = 0o20000000 | os.O_DIRECTORY
-DRAFTS = ".*.draft"
 
 
 @contextmanager
@@ -17,7 +16,6 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     # Not named after the process: containers that share a folder share their process ids too.
     draft = path.with_name(f".{path.name[:200]}.{secrets.token_hex(6)}.draft")
     with ExitStack() as stack:
-        stack.callback(os.close, folder := os.open(path.parent, os.O_PATH))
         stack.callback(draft.unlink, missing_ok=True)
         try:
             # Without a name, a killed process leaves nothing behind. Not every file system has such files.
@@ -30,13 +28,21 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
         yield file
         file.flush()
         if not draft.exists():
-            os.link(f"/proc/self/fd/{made}", draft.name, dst_dir_fd=folder)
+            # With any descriptor, Python calls linkat, which follows the link.
+            os.link(f"/proc/self/fd/{made}", draft, src_dir_fd=made)
         draft.replace(path)
 
 
 def replace_file(path: Path, data: bytes) -> None:
     with replacing(path) as file:
         file.write(data)
+
+
+def remove_drafts(folder: Path, name: str = "*") -> None:
+    """Those that a killed writer has left. Only for whoever has the sole right to write those files."""
+    for draft in folder.glob(f".{name}.*.draft"):
+        with suppress(OSError):
+            draft.unlink()
 
 
 def flush_folder(path: Path) -> None:

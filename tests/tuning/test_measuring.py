@@ -351,7 +351,7 @@ def interrupted(how, victim):
 def test_a_kill_or_ctrl_c_leaves_no_process_and_a_whole_file_and_a_dead_child_fails_no_job(empty_cache, how, victim):
     result = alone(interrupted, how, victim, machine="bridged-pairs", flags=["--timed"], env=UNPROBED)
     assert (result is None) == (victim == "job")
-    assert [bool(json.loads(each.read_text())["rows"]) for each in empty_cache.glob("*tuning-*")] == [True]
+    assert [bool(json.loads(each.read_text())["rows"]) for each in empty_cache.glob("tuning-*")] == [True]
 
 
 def with_children_that_cannot_start():

@@ -13,7 +13,7 @@ import filelock
 from topocomm import config
 from topocomm.documents import Field
 from topocomm.errors import ArgumentError
-from topocomm.files import replace_file
+from topocomm.files import remove_drafts, replace_file
 from topocomm.version import VERSION
 
 Content = TypeVar("Content")
@@ -56,6 +56,7 @@ class Entry(Generic[Content]):
             try:
                 if self._is_newer:
                     raise OSError(0, "a later release has written it")
+                remove_drafts(self.path.parent, self.path.name)
                 replace_file(self.path, text.encode())
             except OSError as error:
                 _unsaved[self.path] = text

@@ -49,8 +49,7 @@ class Folder:
                 files.flush_folder(each.parent)
             self._lock = filelock.FileLock(path / "lock", timeout=2, thread_local=False)
             self._lock.acquire()
-            for draft in path.glob(files.DRAFTS):
-                draft.unlink()
+            files.remove_drafts(path)
         except filelock.Timeout:
             raise CheckpointError(f"Another server is using {str(path)!r}. Give each server its own folder.") from None
         except OSError as error:
