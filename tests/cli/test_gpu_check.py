@@ -16,7 +16,8 @@ def check(tmp_path, machine, *arguments, flags=(), env=None):
 
 @pytest.mark.full
 def test_a_part_that_hangs_is_ended_and_the_report_says_what_was_not_reached(tmp_path):
-    status, report, verdicts = check(tmp_path, "bridged-pairs", "--seconds", "11", flags=["--fault", "hang:0-1"])
+    untested_hang = {"flags": ["--fault", "hang:0-1"], "env": {"TOPOCOMM_PROBE": "0"}}
+    status, report, verdicts = check(tmp_path, "bridged-pairs", "--seconds", "11", **untested_hang)
     assert (status, verdicts["The machine"], verdicts["The tests"]) == (1, "passed", "not reached")
     assert verdicts["The default path in one process"].startswith("FAILED: still running after")
     assert "These GPUs are virtual" in report
@@ -42,4 +43,8 @@ def test_a_link_that_corrupts_fails_the_check_though_the_default_path_avoids_it(
     status, report, verdicts = check(tmp_path, "bridged-pairs", flags=["--fault", "corrupt:0-1"])
     assert (status, verdicts["The default path in one process"]) == (1, "passed")
     assert verdicts["doctor"].startswith("FAILED")
-    assert "NCCL is WRONG" in report
+    # NCCL is kept off that link too.
+    assert (verdicts["Against NCCL"], "The link from GPU 0 to GPU 1 (NV4) gives wrong data" in report) == (
+        "passed",
+        True,
+    )

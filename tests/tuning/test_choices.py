@@ -225,6 +225,16 @@ def test_a_job_measures_the_key_sizes_first_and_then_between_choices_that_differ
     assert missing(small, row(1 << 14, ONE, NCCL), seconds=0.1) == [128]
 
 
+def test_a_job_leaves_out_a_size_that_would_take_too_much_of_any_budget():
+    timed = row(1 << 20, ONE, NCCL)._replace(host_seconds=1e-3)
+    slower = timed._replace(collective=Collective.ALL_GATHER, host_seconds=4e-3)
+    missing = agenda.OF_A_JOB._replace(most_row_seconds=2).missing(Results([timed, slower]), NCCL, 100)
+    largest = [
+        max(each.nbytes >> 20 for each in missing if each.collective is one.collective) for one in (timed, slower)
+    ]
+    assert largest == [32, 4]
+
+
 def test_a_host_never_makes_a_call_that_the_user_did_not():
     with on_host() as comm:
         for _ in range(50):

@@ -29,6 +29,8 @@ _LONGEST_SILENCE_SECONDS = 600.0
 _FIRST_SHARE = 0.6
 # A job gives up on what earlier ones have tried so often, with about as much time.
 _MOST_TRIES, _MORE_TIME = 2, 1.5
+# Slower sizes are left to `tune`. Otherwise job after job would spend its whole budget on one of them.
+_MOST_ROW_SHARE = 0.2
 _BUSY = "other processes are using these GPUs"
 
 # What this process's groups have taken of the job's budget.
@@ -43,7 +45,8 @@ def at_start(bootstrap: Bootstrap, found: Setup, entry: Entry[Results] | None, s
         return stored
     # A rank that was not in an earlier group has waited for it all the same.
     before, started = max(bootstrap.all_gather(_spent_seconds)), time.monotonic()
-    measuring = Measuring(bootstrap, found, entry, agenda.OF_A_JOB, budget - before, stored)
+    wanted = agenda.OF_A_JOB._replace(most_row_seconds=_MOST_ROW_SHARE * budget)
+    measuring = Measuring(bootstrap, found, entry, wanted, budget - before, stored)
     try:
         return measuring.run()
     finally:
@@ -93,7 +96,9 @@ class Measuring:
             has_others = options.widened or options.channels
             yield from self._request(options.untuned, wanted, _FIRST_SHARE if has_others else 1)
         elif options.widened:
-            yield from self._request(options.untuned, Agenda(nccl_settings.key_subjects(wanted.subjects)), _FIRST_SHARE)
+            yield from self._request(
+                options.untuned, wanted.only(nccl_settings.key_subjects(wanted.subjects)), _FIRST_SHARE
+            )
         if options.widened:
             yield from self._trial(options.widened, options.untuned)
         yield from self._request(best := options.winner(self.known), wanted)
@@ -106,7 +111,7 @@ class Measuring:
 
     def _trial(self, nccl: Candidate, rival: Candidate) -> Iterator[dict[str, Any]]:
         subjects = nccl_settings.key_subjects(nccl_settings.timed_with(self.known, rival))
-        return self._request(nccl, Agenda(subjects, self._wanted.is_thorough))
+        return self._request(nccl, self._wanted.only(subjects))
 
     def _request(self, nccl: Candidate | None, wanted: Agenda, share: float = 1) -> Iterator[dict[str, Any]]:
         """None unless a child could add something."""

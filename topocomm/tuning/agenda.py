@@ -1,5 +1,6 @@
 """What is still to be measured, the most important first."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ class Agenda(NamedTuple):
     subjects: Sequence[Subject]
     is_thorough: bool = False
     bisects: bool = False
+    most_row_seconds: float = math.inf
 
     def missing(self, results: Results, nccl: Candidate | None, seconds: float) -> list[Subject]:
         """Those that lack a time of topocomm's or of `nccl`, and that should take no longer."""
@@ -31,7 +33,11 @@ class Agenda(NamedTuple):
             for each in dict.fromkeys([*self.subjects, *between])
             if not ((row := results.rows.get(each[:2])) and choices.compares(row, nccl))
         )
+        seconds = min(seconds, self.most_row_seconds)
         return [each for each in lacking if self.is_thorough or _seconds_to_measure(results, each) < seconds]
+
+    def only(self, subjects: Sequence[Subject]) -> "Agenda":
+        return self._replace(subjects=subjects, bisects=False)
 
     @classmethod
     def from_list(cls, fields: Sequence[Any]) -> "Agenda":
@@ -59,6 +65,9 @@ def _between_differing(results: Results, nccl: Candidate) -> Iterator[Subject]:
 
 def _seconds_to_measure(results: Results, subject: Subject) -> float:
     """A call takes no longer than a larger one, nor than a smaller one that is repeated to make up its size."""
-    known = (row for row in results.rows.values() if row.host_seconds)
-    one_call = min(((row.host_seconds or 0) * max(1, subject.nbytes / row.nbytes) for row in known), default=0)
+    known = [row for row in results.rows.values() if row.host_seconds]
+    # Collectives differ in the bytes that they move, which shows from the middle sizes on.
+    own = [row for row in known if row.collective is subject.collective and row.nbytes >= KEY_SIZES[1]]
+    guides = own if own and subject.nbytes > KEY_SIZES[1] else known
+    one_call = min(((row.host_seconds or 0) * max(1, subject.nbytes / row.nbytes) for row in guides), default=0)
     return one_call * (_CALLS_IN_A_ROW if lacks_own(results, subject) else _CALLS_OF_NCCL)
