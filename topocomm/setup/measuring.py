@@ -101,12 +101,14 @@ class Measuring:
             )
         if options.widened:
             yield from self._trial(options.widened, options.untuned)
-        yield from self._request(best := options.winner(self.known), wanted)
+        # The sizes in between can wait for the channels, which may change what they are compared with.
+        first = wanted.only(wanted.subjects) if options.channels else wanted
+        yield from self._request(best := options.winner(self.known), first)
         for each in options.with_more_channels(self.known):
             yield from self._trial(each, best)
             if options.winner(self.known) != each and not wanted.is_thorough:
                 break
-        if (winner := options.winner(self.known)) != best:
+        if (winner := options.winner(self.known)) != best or first != wanted:
             yield from self._request(winner, wanted)
 
     def _trial(self, nccl: Candidate, rival: Candidate) -> Iterator[dict[str, Any]]:
