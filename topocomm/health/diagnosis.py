@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from topocomm.errors import TopologyError
 from topocomm.health import causes, known_links
+from topocomm.health.link_speeds import Speeds
 from topocomm.health.verdicts import Outcome, Verdict
 from topocomm.topology.assumptions import Hints
 from topocomm.topology.findings import Finding, findings, nominal_gb_per_s, slot_rates
@@ -27,7 +28,7 @@ _NOTED_FINDINGS = ("narrow_slot", "narrow_uplink", "unusable_nvlink")
 
 @dataclass
 class Diagnosis:
-    """`machine` lacks the failed links, and is None if it could not be read. The figures are those of `Speeds`.
+    """`machine` lacks the failed links, and is None if it could not be read.
 
     `problems` fail the machine. `warnings` say that it works, but worse than it should, and `notes` only describe it.
     """
@@ -35,11 +36,7 @@ class Diagnosis:
     machine: Topology | None = None
     links: dict[Pair, Verdict] = field(default_factory=dict)
     paths: dict[str, Verdict] = field(default_factory=dict)
-    alone: dict[Pair, float] = field(default_factory=dict)
-    together: dict[Pair, float] = field(default_factory=dict)
-    latency: dict[Pair, float] = field(default_factory=dict)
-    to_host: dict[int, float] = field(default_factory=dict)
-    from_host: dict[int, float] = field(default_factory=dict)
+    speeds: Speeds = field(default_factory=Speeds)
     problems: list[Finding] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
@@ -116,7 +113,7 @@ def _inspect_pcie(found: Diagnosis, machine: Topology) -> None:
     )
     found.notes += (Finding("warning", (), each) for each in layout.warnings)
     suspects = [ends for ends, each in found.links.items() if each.is_lasting and each.outcome is not Outcome.OK]
-    suspects += [two for two in found.alone if known_links.is_slow(machine, two, found.alone[two])]
+    suspects += [two for two, rate in found.speeds.alone.items() if known_links.is_slow(machine, two, rate)]
     on_pcie = any(graph.is_direct(*ends) and not graph.lanes(*ends) for ends in suspects)
     found.notes += causes.of_pcie({gpu.id: gpu.bus_id for gpu in layout.gpus if gpu.bus_id}, on_pcie)
     found.notes += causes.of_shared_memory()

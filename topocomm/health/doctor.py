@@ -32,9 +32,7 @@ def test(found: Diagnosis, nominal: Topology, announce: Callable[[str], None]) -
     announce("Timing copies")
     ids, working = list(peers), without_peer_access(nominal, failed)
     passed = (two for two in combinations(ids, 2) if found.links.get(two, OK) == found.links.get(two[::-1], OK) == OK)
-    speeds = link_speeds.measure(ids, [peer.bus_id for peer in peers.values()], passed)
-    found.alone, found.together, found.latency = speeds.alone, speeds.together, speeds.latency
-    found.to_host, found.from_host = speeds.to_host, speeds.from_host
+    found.speeds = speeds = link_speeds.measure(ids, [peer.bus_id for peer in peers.values()], passed)
     found.machine = link_speeds.measured_topology(working, speeds)
     known_links.store_rates(found.machine)
     announce("Trying collectives")
