@@ -1,7 +1,6 @@
 """What goes wrong behind the library comes back as NCCL's errors do, or leaves the calls to NCCL."""
 
 import os
-import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,15 +38,30 @@ def disagreeing(how):
     return found
 
 
-# Before rank 2 has called, the kernel of either of the others may find that the two differ.
-@pytest.mark.parametrize(
-    ("how", "words"), [("size", "rank 1|found rank 0 in a different call"), ("path", "rank 1 passed the type int32")]
-)
+@pytest.mark.parametrize(("how", "words"), [("size", "rank 1"), ("path", "rank 1 passed the type int32")])
 def test_ranks_that_differ_are_named_and_get_no_sum(how, words):
     outcome = job(disagreeing, 3, how)
     assert [code for code, _ in outcome] == [nccl.INVALID_USAGE] * 3
-    assert re.search(words, outcome[2][1])
+    assert words in outcome[2][1]
     assert "The communicator of rank 0 has failed" in outcome.stderr
+
+
+def differing_before_the_last_has_called():
+    comm = join()
+    check_sum([comm])
+    if comm.rank < 2:
+        comm.all_reduce(comm.array(np.ones(1000 + 4 * comm.rank, "f4")))
+    _, text = comm.failure()
+    meet("failed")
+    comm.abort()
+    vgpu.take_problems()
+    return text
+
+
+def test_a_difference_that_only_the_kernels_have_found_names_both_ranks():
+    assert [
+        "rank 0 and rank 1 made different calls" in each for each in job(differing_before_the_last_has_called, 3)
+    ] == [True] * 3
 
 
 def deserted(how):

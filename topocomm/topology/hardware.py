@@ -80,7 +80,7 @@ PCIE_GIGATRANSFERS = {1: 2.5, 2: 5.0, 3: 8.0, 4: 16.0, 5: 32.0, 6: 64.0}
 _PCIE_CODING = {1: 8 / 10, 2: 8 / 10, 3: 128 / 130, 4: 128 / 130, 5: 128 / 130, 6: 242 / 256}
 PCIE_WIDTHS = (1, 2, 4, 8, 16)
 PCIE_FULL_WIDTH = 16
-# The cards that have fewer lanes than that, by NVIDIA's product specifications. An A16 has four GPUs behind its 16.
+# The cards known to have fewer lanes than that. The list may lack some. An A16 has four GPUs behind its 16.
 NARROW_CARDS = {r"RTX (?:[35]050|[45]060|2000|PRO 2000|A400|A1000)\b.*|A2": 8, "A16": 4}
 
 # Of the GeForce cards, only these take an NVLink bridge.
